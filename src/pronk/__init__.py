@@ -1,0 +1,1 @@
+"""A language-model inference engine, in Python down to the vector instructions."""

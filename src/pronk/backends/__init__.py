@@ -1,0 +1,1 @@
+"""Back ends turn a decoder into a Runner."""

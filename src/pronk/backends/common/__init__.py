@@ -1,0 +1,1 @@
+"""What the compiling back ends share."""

@@ -1,0 +1,33 @@
+"""The errors that a user can cause. Each message is one line that names the cause."""
+
+
+class Error(Exception):
+    """Base of every error that a user can cause."""
+
+
+class ModelFileError(Error):
+    """A model, tokenizer or adapter is missing, damaged or not what it claims to be."""
+
+
+class UnsupportedError(Error):
+    """Something valid that pronk does not implement, and so refuses rather than ignores."""
+
+
+class OptionError(Error, ValueError):
+    """An argument or request field is wrong. `option` is its keyword name, where there is just one."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class ContextError(OptionError):
+    """A request can never fit the context or the KV cache."""
+
+
+class DeviceError(Error):
+    """The hardware is missing, or too small for the job."""
+
+
+class NumericError(Error):
+    """The model computed NaN or infinity."""

@@ -1,0 +1,72 @@
+"""Arithmetic on traced values beyond the operators. Nothing here calls a runtime library."""
+
+from collections.abc import Callable
+
+from pronk.jit.trace import f32, i16, i32, target
+from pronk.jit.values import Operand, Val, const, intrinsic, select, unify
+
+
+def fma(x: Operand, y: Operand, z: Operand) -> Val:
+    """`x * y + z`, rounded once where the instruction set can."""
+    a, b, c = unify(x, y, z)
+    return intrinsic(f"llvm.fma.{a.type.suffix}", a.type, a, b, c) if target().has_fma_and_half else a * b + c
+
+
+def maximum(x: Val, y: Operand) -> Val:
+    """The larger; `y` if either is NaN."""
+    return select(x > y, x, y)
+
+
+def minimum(x: Val, y: Operand) -> Val:
+    """The smaller; `y` if either is NaN."""
+    return select(x < y, x, y)
+
+
+def sqrt(x: Val) -> Val:
+    return intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
+
+
+def rint(x: Val) -> Val:
+    """The nearest whole float32, ties to even, for magnitudes below 2**22."""
+    if target().has_fma_and_half:
+        return intrinsic(f"llvm.rint.{x.type.suffix}", x.type, x)
+    return x + _ROUNDER - _ROUNDER
+
+
+_ROUNDER = 1.5 * 2**23  # adding this leaves no bits for a fraction
+
+
+def exp(x: Val) -> Val:
+    """Within 2 units in the last place. Exactly 1 at 0, exactly 0 below -88, finite above; NaN stays NaN."""
+    x = select(x < -88.0, -88.0, select(x > 88.0, 88.0, x))
+    shifted = fma(x, 1.4426950408889634, _ROUNDER + 127)
+    n = shifted - (_ROUNDER + 127)
+    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))
+    series = const(x.type, 0.00828929059)
+    for coefficient in (0.0418978221, 0.166676521, 0.499991506, 0.999999701, 1.0):
+        series = fma(series, r, coefficient)
+    return series * (shifted.view(i32) << 23).view(f32)
+
+
+def tanh(x: Val) -> Val:
+    # Near zero the exponential form cancels, so a series takes over.
+    square = x * x
+    series = fma(fma(fma(fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3) * square, x, x)
+    return select(square < 0.0625, series, 1.0 - 2.0 / (exp(x + x) + 1.0))
+
+
+def across(combine: Callable[[Val, Val], Val], x: Val) -> Val:
+    """Reduce a power of two of lanes to a scalar, in a fixed order."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(x.pick(range(half)), x.pick(range(half, 2 * half)))
+    return x[0]
+
+
+def lane_numbers(lanes: int) -> Val:
+    return const(i32, list(range(lanes)))
+
+
+def widen_bfloat(bits: Val) -> Val:
+    """bfloat16, held as 16-bit integers, to float32."""
+    return (bits.view(i16).to(i32, signed=False) << 16).view(f32)

@@ -1,0 +1,1 @@
+"""What a model is: its description, its one decoder, and the two seams that back ends fill."""

@@ -1,0 +1,1 @@
+"""Weight formats: how each is laid out, decoded and encoded."""
