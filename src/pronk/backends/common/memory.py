@@ -1,0 +1,53 @@
+"""Host memory: how much there is, and mappings that cost nothing until they are touched."""
+
+import mmap
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pronk.errors import DeviceError
+from pronk.jit import address_of
+from pronk.jit.cores import control_groups
+
+_HUGE_PAGE = 2 << 20
+
+
+@cache
+def total_memory() -> int:
+    """The machine's memory in bytes, or its container's limit if that is lower."""
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.virtual_memory().total
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    files = [group / "memory.max" for group in control_groups(Path("/"))]
+    for file in [*files, Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]:
+        with suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def reserve(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+    """Zeros in a mapping of their own, on huge pages where there are any, returned to the system when dropped."""
+    n_bytes = prod(shape) * np.dtype(dtype).itemsize
+    alignment = _HUGE_PAGE if n_bytes >= 2 * _HUGE_PAGE else 1
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, n_bytes + alignment)
+        else:
+            mapping = mmap.mmap(-1, n_bytes + alignment, flags=mmap.MAP_PRIVATE)  # a fork gets its own copy
+    except (OSError, OverflowError) as error:
+        raise DeviceError(f"cannot reserve {n_bytes:,} bytes of memory: {error}") from None
+    if sys.platform == "linux" and alignment > 1:
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    raw = np.frombuffer(mapping, np.uint8)
+    start = -address_of(raw) % alignment
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)
