@@ -1,0 +1,1 @@
+"""Text in and out: tokenizers, streaming, stop strings, chat templates, infill and tool calls."""
