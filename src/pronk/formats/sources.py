@@ -18,7 +18,6 @@ _SETTINGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
-_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # the best first
 
 
 def parse_hub_id(source: str | Path) -> tuple[str, str | None] | None:
@@ -92,8 +91,9 @@ def _choose(where: str, files: list[str], selector: str | None, weights: bool) -
     tensors = [name for name in files if _WEIGHTS.fullmatch(name)]
     if selector or (ggufs and not tensors):
         return _choose_gguf(where, ggufs, selector)
-    vocabulary = next((names for names in _VOCABULARIES if names[0] in files), ())
-    small = [name for name in (*_SETTINGS, *vocabulary) if name in files]
+    vocabulary = "tokenizer.json" if "tokenizer.json" in files else "tokenizer.model"
+    small = [name for name in (*_SETTINGS, vocabulary) if name in files]
+    small += [name for name in files if name.startswith("additional_chat_templates/")]
     if not weights and small:
         return small
     if tensors and "config.json" in files:

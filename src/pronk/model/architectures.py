@@ -45,6 +45,7 @@ class Architecture:
     gguf_interleaves: bool = False  # the rows of q and k are reordered so that RoPE's pairs are adjacent
     gguf_defaults: Mapping[str, Any] = field(default_factory=dict)  # what llama.cpp assumes where the file is silent
     gguf_rope_tensors: bool = False  # llama.cpp accepts a divisor for each frequency
+    gguf_always_tied: bool = False
     gguf_27b_layers: int | None = None  # at this depth, llama.cpp scales scores by width / heads, not the head size
 
 
@@ -168,6 +169,7 @@ GEMMA2 = Architecture(
         **{"attention.sliding_window": 4096, "attention.sliding_window_pattern": 2},
         **{"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     },
+    gguf_always_tied=True,
     gguf_27b_layers=46,
 )
 GEMMA3 = replace(
@@ -182,6 +184,7 @@ GEMMA3 = replace(
     },
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,
     gguf_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 1e4},
+    gguf_always_tied=False,
     gguf_27b_layers=62,
 )
 
