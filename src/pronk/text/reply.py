@@ -1,0 +1,283 @@
+"""A streaming reply, taken apart into reasoning, content and tool calls."""
+
+import json
+import secrets
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from pronk.text.stops import StopFilter
+from pronk.text.tokenizer import Tokenizer
+from pronk.text.tools import THINK_CLOSE, THINK_OPEN, ToolSyntax
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    index: int
+    text: str
+
+
+Delta: TypeAlias = Reasoning | Content | CallStart | CallArguments
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is JSON text as the model wrote it: only a constrained call that was not cut off is surely valid."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+T = TypeVar("T")
+_Reading: TypeAlias = Generator[None, None, T]  # yields to wait for more text
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+class ReplyParser:
+    """Push the pieces of a reply, then flush. Joined, the deltas are the same however the text was cut.
+
+    Without `syntax` there are no tool calls. `thinking` says that the prompt has opened the think tag.
+    What looks like a call but breaks off before its name is content.
+    """
+
+    def __init__(
+        self, syntax: ToolSyntax | None = None, tool_names: Collection[str] = (), *, thinking: bool = False
+    ) -> None:
+        self.thinking = thinking
+        self._syntax, self._tool_names = syntax, tool_names
+        self._text, self._position = "", 0
+        self._mark: int | None = None  # where to go back to if this is no call after all
+        self._ended = False
+        self._space = ""  # white space that is dropped if a tag comes next
+        self._deltas: list[Delta] = []
+        self._n_calls = 0
+        self._parser = self._reply()
+
+    def shown_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """The special tokens whose spelling must be pushed, where others are left out of the text."""
+        markers = [THINK_OPEN, THINK_CLOSE, *(self._syntax.markers if self._syntax else ())]
+        return tokenizer.special_ids.intersection(tokenizer.token_ids(markers))
+
+    def push(self, text: str) -> list[Delta]:
+        if self._mark is None:
+            self._text, self._position = self._text[self._position :], 0
+        self._text += text
+        start = len(self._deltas)
+        next(self._parser, None)
+        return self._deltas[start:]
+
+    def flush(self) -> list[Delta]:
+        self._ended = True
+        return self.push("")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.text for delta in self._deltas if isinstance(delta, Reasoning))
+
+    @property
+    def content(self) -> str:
+        return "".join(delta.text for delta in self._deltas if isinstance(delta, Content))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        starts = [delta for delta in self._deltas if isinstance(delta, CallStart)]
+        arguments: list[list[str]] = [[] for _ in starts]
+        for delta in self._deltas:
+            if isinstance(delta, CallArguments):
+                arguments[delta.index].append(delta.text)
+        return [ToolCall(start.id, start.name, "".join(arguments[start.index])) for start in starts]
+
+    # The grammar of a reply.
+
+    def _reply(self) -> _Reading[None]:
+        self._space = yield from self._spaces()
+        if (yield from self._accept(THINK_OPEN)) or self.thinking:
+            self._space = ""
+            yield from self._spaces()
+            yield from self._prose(THINK_CLOSE, Reasoning)
+            self._space = ""
+            yield from self._spaces()
+        syntax = self._syntax
+        while syntax and syntax.bare and (yield from self._peek()) == "{" and (yield from self._calls(syntax)):
+            pass
+        while (yield from self._prose(syntax.opening if syntax else "", Content)) and syntax:
+            if not (yield from self._calls(syntax)):
+                self._say(syntax.opening, Content)
+        if self._space:
+            self._deltas.append(Content(self._space))
+
+    def _calls(self, syntax: ToolSyntax) -> _Reading[bool]:
+        """Read what follows an opening marker. If it holds no call, read nothing."""
+        before, self._mark = self._n_calls, self._position
+        if syntax.name_end:
+            yield from self._named_call(syntax)
+        elif not syntax.listed:
+            yield from self._object_call(syntax)
+        elif (yield from self._symbol("[")):
+            yield from self._object_call(syntax)
+            while self._n_calls > before and (yield from self._symbol(",")):
+                yield from self._object_call(syntax)
+            yield from self._symbol("]")
+        if self._mark is not None:
+            self._position, self._mark = self._mark, None
+            return False
+        yield from self._symbol(syntax.closing or ";")
+        yield from self._spaces()
+        return True
+
+    def _named_call(self, syntax: ToolSyntax) -> _Reading[None]:
+        yield from self._spaces()
+        name = yield from self._while(_in_name)
+        if syntax.id_opening and (yield from self._accept(syntax.id_opening)):
+            yield from self._while(_in_name)
+        if name and (yield from self._accept(syntax.name_end)):
+            self._start_call(name)
+            yield from self._arguments()
+
+    def _object_call(self, syntax: ToolSyntax) -> _Reading[None]:
+        named, has_arguments, early = False, False, ""
+        more = yield from self._symbol("{")
+        while more and (key := _string((yield from self._value()))) and (yield from self._symbol(":")):
+            if key in _ARGUMENT_KEYS and named and not has_arguments:
+                has_arguments = True
+                yield from self._arguments()
+            elif key in _ARGUMENT_KEYS and not named:
+                early = yield from self._value()
+            elif key == "name" and not named:
+                name = _string((yield from self._value()))
+                if not name or (syntax.bare and name not in self._tool_names):  # plain JSON may have a name too
+                    return
+                named, has_arguments = True, bool(early)
+                self._start_call(name)
+                self._add_arguments(_string(early) or early)
+            elif named or key in ("type", "id"):
+                yield from self._value()
+            else:
+                return
+            more = yield from self._symbol(",")
+        if named and (yield from self._symbol("}")) and not has_arguments:
+            self._add_arguments("{}")
+
+    def _arguments(self) -> _Reading[None]:
+        yield from self._spaces()
+        if (yield from self._peek()) == "{":
+            yield from self._value(self._add_arguments)
+        else:  # some models quote the object
+            value = yield from self._value()
+            self._add_arguments(_string(value) or ("{}" if value in ("", '""', "null") else value))
+
+    # What is sent.
+
+    def _start_call(self, name: str) -> None:
+        self._deltas.append(CallStart(self._n_calls, f"call_{secrets.token_hex(12)}", name))
+        self._n_calls += 1
+        self._mark, self._space = None, ""
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._deltas.append(CallArguments(self._n_calls - 1, text))
+
+    def _say(self, text: str, kind: type[Reasoning | Content]) -> None:
+        if words := text.rstrip():
+            self._deltas.append(kind(self._space + words))
+            self._space = ""
+        self._space += text[len(words) :]
+
+    # Reading. Each of these waits for as much text as it needs, or for the end.
+
+    def _prose(self, tag: str, kind: type[Reasoning | Content]) -> _Reading[bool]:
+        """Send text up to `tag`, and say whether that came."""
+        finder = StopFilter([tag])
+        while (yield from self._peek()):
+            self._say(finder.push(self._text[self._position :]), kind)
+            self._position = len(self._text) - len(finder.rest)
+            if finder.matched:
+                return True
+        self._say(finder.flush(), kind)
+        return False
+
+    def _value(self, send: Callable[[str], None] | None = None) -> _Reading[str]:
+        """One JSON value, found by its quotes and brackets alone, and sent on as it arrives."""
+        yield from self._spaces()
+        depth, quoted, escaped, closed = 0, False, False, False
+
+        def inside(character: str) -> bool:
+            nonlocal depth, quoted, escaped, closed
+            if closed or (not quoted and (character == "<" or (not depth and character in ",:]}"))):
+                return False
+            if quoted:
+                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+                closed = not quoted and not depth
+            else:
+                quoted = character == '"'
+                depth += (character in "{[") - (character in "]}")
+                closed = character in "]}" and not depth
+            return True
+
+        return (yield from self._while(inside, send))
+
+    def _while(self, wanted: Callable[[str], bool], send: Callable[[str], None] | None = None) -> _Reading[str]:
+        pieces = []
+        while (yield from self._peek()):
+            text, start = self._text, self._position
+            while self._position < len(text) and wanted(text[self._position]):
+                self._position += 1
+            pieces.append(text[start : self._position])
+            if send:
+                send(pieces[-1])
+            if self._position < len(text):
+                break
+        return "".join(pieces)
+
+    def _spaces(self) -> _Reading[str]:
+        return self._while(str.isspace)
+
+    def _symbol(self, symbol: str) -> _Reading[bool]:
+        yield from self._spaces()
+        return (yield from self._accept(symbol))
+
+    def _accept(self, tag: str) -> _Reading[bool]:
+        """Step over `tag` if it comes next."""
+        while (ahead := self._text[self._position : self._position + len(tag)]) != tag:
+            if self._ended or not tag.startswith(ahead):
+                return False
+            yield
+        self._position += len(tag)
+        return True
+
+    def _peek(self) -> _Reading[str]:
+        """The next character, or "" at the end."""
+        while self._position == len(self._text) and not self._ended:
+            yield
+        return self._text[self._position : self._position + 1]
+
+
+def _in_name(character: str) -> bool:
+    return character.isalnum() or character in "_-."
+
+
+def _string(value: str) -> str | None:
+    """The text of a JSON string, or None for anything else."""
+    try:
+        text: str = json.loads(value, strict=False) if value.startswith('"') else ""
+        return text.encode(errors="replace").decode() or None  # JSON can spell lone surrogates
+    except ValueError:
+        return None

@@ -1,0 +1,258 @@
+"""Jinja as transformers sets it up, plus limits on time and memory: templates arrive inside untrusted files."""
+
+import functools
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from pronk.errors import OptionError
+
+MAX_TEMPLATE_CHARACTERS = 200_000
+_MAX_INTEGER_BITS = 4096
+# Filters and methods whose result can be as large as the product of their operands.
+_MULTIPLYING = {"center", "ljust", "rjust", "zfill", "expandtabs", "translate", "to_bytes"}
+_MULTIPLYING |= {"batch", "slice", "round", "wordwrap", "urlize"}
+
+
+class _Budget:
+    """What one rendering may still spend. Each limit grows with the input, so long conversations are safe."""
+
+    def __init__(self, inputs: object) -> None:
+        self._known: dict[int, int] = {}
+        self._largest = 1 << 62
+        size = self.weigh(inputs, remember=True)
+        self._largest = self._output = 2_000_000 + 16 * size
+        self._allocation = 64 * self._largest
+        self._deadline = time.thread_time() + 1 + 5e-6 * size
+
+    def weigh(self, value: Any, remember: bool = False) -> int:
+        """About the length of a value as text. A list that holds one string twice weighs twice as much."""
+        if isinstance(value, str | bytes):
+            return len(value) + 1
+        if not isinstance(value, list | tuple | dict | set | MappingView):
+            return value.bit_length() // 4 + 1 if isinstance(value, int) else 1
+        if (weight := self._known.get(id(value))) is None:
+            weight = 1
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:  # type: ignore[union-attr]
+                weight += self.weigh(item, remember)
+                self.allow(weight)
+            if remember:
+                self._known[id(value)] = weight
+        return weight
+
+    def allow(self, size: int) -> None:
+        if size > self._largest or self._output < 0 or self._allocation < 0:
+            raise jinja2.TemplateError("it needs too much memory")
+
+    def tick(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise jinja2.TemplateError("it takes too long")
+
+    def made(self, value: Any) -> Any:
+        self.tick()
+        self._allocation -= len(value) if isinstance(value, str | bytes | list | tuple) else 0
+        self.allow(self.weigh(value))
+        return value
+
+    def printed(self, value: Any) -> Any:
+        self._output -= self.weigh(value)
+        self.allow(0)
+        return value
+
+    def timed(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self.tick()
+            yield item
+
+    def foresee(self, name: str, subject: Any, arguments: list[Any]) -> None:
+        """Refuse beforehand what could exhaust memory in a single step."""
+        if name not in _MULTIPLYING and name not in ("replace", "join", "indent", "format", "format_map"):
+            return
+        largest = max((abs(each) if isinstance(each, int) else self.weigh(each) for each in arguments), default=1)
+        if name == "join":
+            self.allow(len(subject) * largest + self.weigh(subject))
+        elif name == "replace":
+            text, old, new = str(subject), *map(str, arguments[:2])
+            self.allow((len(text) + 1 if isinstance(subject, bytes) else text.count(old)) * len(new))
+        elif name == "indent":
+            self.allow(len(str(subject).splitlines()) * largest + largest)
+        elif name in _MULTIPLYING:
+            self.allow(self.weigh(subject) * largest)
+        else:
+            fields = re.findall(r"%(?:\([^)]*\))?[-+ #*.\d]*|\{[^}]*", str(subject))
+            if any("*" in field or "{" in field.lstrip("{") for field in fields):
+                raise jinja2.TemplateError("it computes the width of a format field")
+            widths = (int(width) for field in fields for width in re.findall(r"\d+", field))
+            self.allow(sum(widths) + len(fields) * self.weigh(arguments))
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        budget = _budget.get()
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MAX_INTEGER_BITS:
+                raise jinja2.TemplateError("it computes too large a number")
+        elif operator == "*":
+            for items, count in ((left, right), (right, left)):
+                if isinstance(items, Sized) and isinstance(count, int):
+                    budget.allow(budget.weigh(items) * count)
+        elif operator == "%" and isinstance(left, str | bytes):
+            budget.foresee("format", left, [right])
+        return budget.made(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        budget = _budget.get()
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
+            if method.__name__ == "join" and args:
+                args = (list(args[0]), *args[1:])
+                budget.foresee("join", args[0], [subject])
+            else:
+                named = (value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars"))
+                budget.foresee(method.__name__, subject, [*args, *named])
+        budget.tick()
+        return budget.made(super().call(context, function, *args, **kwargs))
+
+
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # such filters are first handed their context
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        budget = _budget.get()
+        subject, arguments = args[first], args[first + 1 :]
+        if name == "join":
+            subject = list(subject)
+        elif name == "sum":  # quadratic on lists
+            subject = budget.timed(subject)
+        named = [kwargs[key] for key in sorted(kwargs, key=lambda key: (key != "old", key != "new"))]
+        budget.foresee(name, subject, [*arguments, *named])
+        return budget.made(function(*args[:first], subject, *arguments, **kwargs))
+
+    return metered
+
+
+class _Meter(NodeTransformer):
+    """Passes through the budget what Jinja has no hook for: loops, output, literals, slices and `~`."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = self._through("timed", node.iter)
+        elif isinstance(node, nodes.Output):
+            node.nodes = [self._through("printed", child) for child in node.nodes]
+        elif isinstance(node, nodes.Concat):
+            node.nodes = [self._through("made", child) for child in node.nodes]
+            return self._through("made", node)
+        elif (isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load") or (
+            isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        ):
+            return self._through("made", node)
+        return node
+
+    @staticmethod
+    def _through(check: str, node: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(node, "_budget", [nodes.Const(check)], [], None, None, lineno=node.lineno)
+
+
+@jinja2.pass_context  # which also keeps Jinja from running it while compiling
+def _check(context: Context, value: Any, check: str) -> Any:
+    return getattr(_budget.get(), check)(value)
+
+
+class _Generation(Extension):
+    """transformers marks the assistant's text for training with this tag."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        lineno = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=lineno)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # its contents change after it has been weighed
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    if indent is None and separators is None:
+        return encoder.encode(value)
+    budget = _budget.get()
+    budget.allow(100 * (indent if isinstance(indent, int) else budget.weigh(indent)))
+    pieces, size = [], 0
+    for piece in encoder.iterencode(value):
+        size += len(piece)
+        budget.allow(size)
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.cache
+def _environment() -> _Environment:
+    environment = _Environment(
+        trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols]
+    )
+    filters: dict[str, Any] = {**environment.filters, "tojson": _tojson}
+    environment.filters = {name: _metered(name, function) for name, function in filters.items()} | {"_budget": _check}
+    del environment.globals["lipsum"]
+    environment.globals.update(
+        namespace=_Namespace,
+        raise_exception=_raise_exception,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+    )
+    return environment
+
+
+class Template:
+    """A compiled template. `variables` holds the names that it mentions."""
+
+    def __init__(self, source: str, name: str) -> None:
+        self.source, self.name = source, name
+        if len(source) > MAX_TEMPLATE_CHARACTERS:
+            raise OptionError(f"{name} is longer than {MAX_TEMPLATE_CHARACTERS:,} characters", "chat_template")
+        environment = _environment()
+        try:
+            tree = environment.parse(source)
+            self.variables = {node.name for node in tree.find_all(nodes.Name)}
+            self._template = environment.from_string(_Meter().visit(tree).set_environment(environment))
+        except jinja2.TemplateSyntaxError as error:
+            raise OptionError(f"{name}, line {error.lineno}: {error.message}", "chat_template") from None
+        except (RecursionError, SyntaxError, MemoryError, ValueError) as error:  # from Python's own compiler
+            raise OptionError(f"{name} cannot be compiled: {error}", "chat_template") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        outer = _budget.set(_Budget(variables))
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template can provoke any of Python's errors
+            cause = " ".join(str(error)[:500].split())
+            raise OptionError(f"{self.name} failed: {cause}", "messages") from error
+        finally:
+            _budget.reset(outer)
