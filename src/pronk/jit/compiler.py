@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def kernel(*parameters: Type | PointerTo) -> Callable[[Callable[Shape, Body]], C
     """Turn `make(shape...) -> body(item, *args)` into `shape -> Kernel`, cached in memory and on disk.
 
     The shape must be hashable and have a `repr` that says all of it. The disk cache notices any change to the
-    source of the kernel's own folder, of `jit` and of `quant`.
+    kernel's source file and to the modules of pronk that it imports, directly or not.
     """
 
     def decorate(make: Callable[Shape, Body]) -> Callable[Shape, Kernel]:
@@ -71,9 +72,8 @@ def _unpack(body: Body, parameters: tuple[Type | PointerTo, ...]) -> None:
 
 def compile_function(source: Callable[..., object], variant: str, record: Callable[[], None], isa: Isa) -> int:
     """The address of the code that `record` traces. `source` and `variant` name it in the cache."""
-    folders = (Path(inspect.getfile(source)).parent, _PACKAGE / "jit", _PACKAGE / "quant")
     processor = (llvm.get_process_triple(), llvm.get_host_cpu_name(), isa, llvmlite.__version__)
-    key = repr((source.__module__, source.__qualname__, variant, processor, [*map(_source_digest, folders)]))
+    key = repr((source.__module__, source.__qualname__, variant, processor, _digest(Path(inspect.getfile(source)))))
     with _lock:
         if (code := read_object(key)) is None:
             machine = target_machine(isa)
@@ -96,6 +96,7 @@ def trace_module(record: Callable[[], None], isa: Isa) -> str:
 def target_machine(isa: Isa, triple: str | None = None) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     features = ",".join("+" + feature for feature in isa.features)
     chosen = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return chosen.create_target_machine(features=features, opt=2, jit=True)
@@ -124,5 +125,22 @@ def _link(code: bytes, isa: Isa) -> int:
 
 
 @cache
-def _source_digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+def _digest(path: Path) -> str:
+    """Covers a source file and all of pronk that it imports."""
+    found, waiting = {}, [path]
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found[file], imports = _read_source(file)
+            waiting += imports
+    return hashlib.sha256(b"".join(found.values())).hexdigest()
+
+
+@cache
+def _read_source(path: Path) -> tuple[bytes, list[Path]]:
+    text = path.read_bytes()
+    imports = []
+    for module, first_name in re.findall(r"^from pronk\.([\w.]+) import (\w*)", text.decode(), re.MULTILINE):
+        stem = _PACKAGE.joinpath(*module.split("."))
+        choices = (stem.with_suffix(".py"), stem / f"{first_name}.py", stem / "__init__.py")
+        imports += [choice for choice in choices if choice.is_file()]
+    return hashlib.sha256(text).digest(), imports

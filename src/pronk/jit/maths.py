@@ -33,6 +33,11 @@ def rint(x: Val) -> Val:
     return x + _ROUNDER - _ROUNDER
 
 
+def round_to_int(x: Val) -> Val:
+    """As `rint`, but a 32-bit integer. Unlike a conversion, it is defined for NaN: it gives some number."""
+    return (x + _ROUNDER).view(i32) - 0x4B400000
+
+
 _ROUNDER = 1.5 * 2**23  # adding this leaves no bits for a fraction
 
 
@@ -55,12 +60,12 @@ def tanh(x: Val) -> Val:
     return select(square < 0.0625, series, 1.0 - 2.0 / (exp(x + x) + 1.0))
 
 
-def across(combine: Callable[[Val, Val], Val], x: Val) -> Val:
-    """Reduce a power of two of lanes to a scalar, in a fixed order."""
-    while x.lanes > 1:
+def across(combine: Callable[[Val, Val], Val], x: Val, down_to: int | None = None) -> Val:
+    """Reduce a power of two of lanes, in a fixed order, to a scalar or to a shorter vector."""
+    while x.lanes > (down_to or 1):
         half = x.lanes // 2
         x = combine(x.pick(range(half)), x.pick(range(half, 2 * half)))
-    return x[0]
+    return x if down_to else x[0]
 
 
 def lane_numbers(lanes: int) -> Val:

@@ -157,6 +157,14 @@ def select(condition: Val, if_true: Operand, if_false: Operand) -> Val:
     return Val(x.type, assign(f"select {condition}, {x}, {y}"))
 
 
+def pin(x: Val) -> Val:
+    """The same whole vector, computed by this point. It stops LLVM from reordering a long tile into spills."""
+    if not (family := target().family):
+        return x
+    register = "v" if family == "x86" else "w"
+    return Val(x.type, assign(f'call {x.type} asm sideeffect "", "={register},0"({x})'))
+
+
 def intrinsic(name: str, returns: Type, *args: Val) -> Val:
     return Val(returns, assign(_declare_call(name, str(returns), args)))
 

@@ -63,7 +63,9 @@ class ReferenceRunner:
             first, end = max(0, chunk.start + 1 - (heads.window or self.spec.context)), chunk.start + len(chunk.tokens)
             pages = chunk.pages[group][first // PAGE_SIZE : -(-end // PAGE_SIZE)]
             seen = np.concatenate([self._pages[layer, page] for page in pages])[first % PAGE_SIZE :][: end - first]
-            histories.append(History(slice(row, row + len(chunk.tokens)), np.arange(first, end), seen[:, 0], seen[:, 1]))
+            histories.append(
+                History(slice(row, row + len(chunk.tokens)), np.arange(first, end), seen[:, 0], seen[:, 1])
+            )
             row += len(chunk.tokens)
         return histories
 

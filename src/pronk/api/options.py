@@ -1,0 +1,36 @@
+"""The options of `pronk.load`, stated once: each is also a flag of the same name on every command that loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+
+@dataclass(frozen=True)
+class Flag:
+    metavar: str
+    help: str
+    aliases: tuple[str, ...] = ()
+
+
+class WeightOptions(TypedDict, total=False):
+    """Which weights to read, and what to make of them."""
+
+    revision: Annotated[str | None, Flag("REF", "a hub model's branch, tag or commit")]
+    tokenizer: Annotated[str | Path | None, Flag("SOURCE", "a tokenizer to use in place of the model's own", ("-z",))]
+    quantize: Annotated[str | None, Flag("TYPE", "quantize while loading: q4_k_m, q8_0, f16...", ("--isq",))]
+    topology: Annotated[str | Path | None, Flag("FILE", "YAML that chooses a type or a device for each layer")]
+    imatrix: Annotated[str | Path | None, Flag("FILE", "an importance matrix to guide quantizing")]
+    calibration: Annotated[
+        str | Path | None, Flag("FILE", "text on which to measure an importance matrix", ("--calibration-file",))
+    ]
+    threads: Annotated[int | None, Flag("N", "compute threads (default: the physical cores available)")]
+
+
+class LoadOptions(WeightOptions, total=False):
+    device: Annotated[str, Flag("NAME", "auto (default), cpu or reference")]
+    context: Annotated[int | None, Flag("N", "the most tokens in one sequence (default: the model's limit)")]
+    kv_type: Annotated[str | None, Flag("TYPE", "f32, f16 or q8 (default: f32 for float32 weights, else f16)")]
+    cache_tokens: Annotated[int | None, Flag("N", "tokens that the KV cache holds over all sequences")]
+    template: Annotated[str | Path | None, Flag("NAME", "a chat template: a file, llama2, chatml or alpaca")]
+    speculate: Annotated[bool, Flag("", "guess ahead from the text so far; the output is the same (default: on)")]
+    draft: Annotated[str | Path | None, Flag("MODEL", "a smaller model that guesses ahead")]

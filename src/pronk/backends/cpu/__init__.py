@@ -1,0 +1,1 @@
+"""The CPU back end: a step is one plan of compiled kernels."""

@@ -1,0 +1,79 @@
+"""The inner loops of a product with float weights."""
+
+from collections.abc import Callable, Sequence
+
+from pronk.backends.common.tiles import FLOAT_COLUMNS
+from pronk.backends.cpu.kernels.inputs import FloatInput
+from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, read_floats, tile_rows
+from pronk.jit import Ptr, Val, Var, const, f32, fma, loop, scratch, target
+from pronk.quant.formats import FloatFormat
+
+_UNROLL = 4
+
+
+def add_outer_product(
+    sums: Sequence[Sequence[Var]], scalar: Callable[[int], Val], vector: Callable[[int], Val]
+) -> None:
+    """sums[i][j] += scalar(i) * vector(j), holding the shorter side in registers and streaming the other."""
+    if len(sums) < len(sums[0]):
+        scalars = [const(row[0].v.type, scalar(i)) for i, row in enumerate(sums)]
+        for j in range(len(sums[0])):
+            streamed = vector(j)
+            for row, held in zip(sums, scalars, strict=True):
+                row[j].v = fma(held, streamed, row[j].v)
+    else:
+        vectors = [vector(j) for j in range(len(sums[0]))]
+        for i, row in enumerate(sums):
+            streamed = const(vectors[0].type, scalar(i))
+            for total, held in zip(row, vectors, strict=True):
+                total.v = fma(streamed, held, total.v)
+
+
+def sum_registers() -> int:
+    """How many running sums a loop may keep, leaving registers for its operands."""
+    return target().registers * 3 // 4
+
+
+class FloatProduct:
+    input = FloatInput()
+
+    def __init__(self, form: FloatFormat) -> None:
+        self._form, self._lanes, self._tile_rows = form, target().lanes, tile_rows(target())
+        self._panel = scratch(f32, self.input.columns * ITEM_ROWS)
+        self.chunk_bytes = self.input.columns * self._tile_rows * form.block_bytes
+        self.tile_tokens = 6 if self._lanes < 16 else 12
+        self.direct_tokens = 3
+
+    def vectors_for(self, n_tokens: int) -> int:
+        return sum_registers() // n_tokens
+
+    def begin(self, tiles: Sequence[Ptr], n_columns: Val, staged: bool) -> None:
+        """Start on a chunk of the item's tiles. If `staged`, it is widened once for the many tokens that follow."""
+        self._tiles, self._n_columns, self._staged = tiles, (n_columns + FLOAT_COLUMNS - 1) & -FLOAT_COLUMNS, False
+        if staged:
+            with loop(0, self._n_columns) as column:
+                for row in range(0, ITEM_ROWS, self._lanes):
+                    self._panel[self._panel_offset(column, row)] = self._weights(column, row)
+            self._staged = True
+
+    def accumulate(self, inputs: Sequence[Ptr], sums: Sequence[Ptr], rows: Sequence[int]) -> None:
+        """Add the chunk's products for these tokens and these vectors of rows."""
+        totals = [[Var(token.load(row, self._lanes)) for row in rows] for token in sums]
+        with loop(0, self._n_columns, _UNROLL) as first:
+            for step in range(_UNROLL):
+                self._add_column(totals, inputs, rows, first + step)
+        for token, of_token in zip(sums, totals, strict=True):
+            for row, total in zip(rows, of_token, strict=True):
+                token[row] = total.v
+
+    def _add_column(self, totals: list[list[Var]], inputs: Sequence[Ptr], rows: Sequence[int], column: Val) -> None:
+        add_outer_product(totals, lambda i: inputs[i].view(f32)[column], lambda j: self._weights(column, rows[j]))
+
+    def _panel_offset(self, column: Val, row: int) -> Val:
+        return column * ITEM_ROWS + row
+
+    def _weights(self, column: Val, row: int) -> Val:
+        if self._staged:
+            return self._panel.load(self._panel_offset(column, row), self._lanes)
+        tile, within = divmod(row, self._tile_rows)
+        return read_floats(self._form, self._tiles[tile], column * self._tile_rows + within, self._lanes)
