@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from pronk.errors import OptionError
+from pronk.engine.constraints.lark import GrammarError
+from pronk.engine.constraints.native import sound
+from pronk.engine.constraints.text import refusal
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -42,6 +44,7 @@ class Matcher:
 
     def _check(self) -> None:
         # A failed parser offers the end token, which would pass off broken output as complete.
-        if self._parser.is_error():
-            cause = self._parser.get_error().partition("\n")[0]
-            raise OptionError(f"the constraint cannot be followed any further: {cause}", "constraint")
+        try:
+            sound(self._parser)
+        except GrammarError as error:
+            raise refusal(f"the constraint cannot be followed any further: {error}") from None
