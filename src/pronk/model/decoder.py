@@ -11,15 +11,18 @@ def embed(ops: Ops[Value, Routing], decoder: Decoder) -> Value:
 
 
 def run_layer(ops: Ops[Value, Routing], decoder: Decoder, index: int, x: Value) -> Value:
+    """The last layer returns only the rows that the batch asks for."""
     layer = decoder.layers[index]
     attended = _attend(ops, layer.attention, index, ops.norm(x, layer.attention_norm))
     x = ops.add(x, _norm_if(ops, attended, layer.attention_out_norm))
+    if index == len(decoder.layers) - 1:  # the other rows have left their keys and values, and are done
+        x = ops.keep_outputs(x)
     fed = _feed_forward(ops, layer.feed_forward, ops.norm(x, layer.feed_forward_norm))
     return ops.add(x, _norm_if(ops, fed, layer.feed_forward_out_norm))
 
 
 def final_hidden(ops: Ops[Value, Routing], decoder: Decoder, x: Value) -> Value:
-    return ops.norm(ops.keep_outputs(x), decoder.final_norm)
+    return ops.norm(x, decoder.final_norm)
 
 
 def logits(ops: Ops[Value, Routing], decoder: Decoder, hidden: Value) -> Value:

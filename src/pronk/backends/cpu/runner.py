@@ -1,17 +1,17 @@
 """The CPU back end's Runner: it builds one plan at load, and runs it for each batch."""
 
-from functools import partial
+from collections.abc import Callable
 from itertools import accumulate, chain, pairwise
 
 from pronk.backends.common.checks import check_batch
 from pronk.backends.common.graph import Node, Recorder, record
 from pronk.backends.common.settings import Settings
-from pronk.backends.cpu.buffers import Pool
+from pronk.backends.cpu.buffers import Buffer, Pool
 from pronk.backends.cpu.cache import allocate_caches
 from pronk.backends.cpu.lowering import Workspace, lower
 from pronk.backends.cpu.step import StepInputs
 from pronk.backends.cpu.weights import Progress, Weights
-from pronk.jit import Plan, shared_team
+from pronk.jit import Call, Plan, shared_team
 from pronk.model import decoder as steps
 from pronk.model.parts import Decoder
 from pronk.model.runner import Batch, Finished
@@ -28,24 +28,23 @@ class CpuRunner:
         self._step, self._weights = StepInputs(spec, self._team.threads), Weights()
         layers, ends = settings.layers_of(decoder), Pool()
         self._embeds, self._has_head = layers.start == 0, layers.stop == len(decoder.layers)
-        stream = ends.buffer(self._step.token_rows, spec.width)
+        stream, kept = (ends.buffer(rows, spec.width) for rows in (self._step.token_rows, self._step.output_rows))
         hidden, logits = (ends.buffer(self._step.output_rows, width) for width in (spec.width, spec.vocab_size))
         self._caches = allocate_caches(decoder, spec, settings.kv_type_of(decoder))
         space = Workspace(self._step, self._weights, self._caches, Pool())
 
-        def run_layer(index: int, ops: Recorder, x: Node) -> Node:
-            return steps.run_layer(ops, decoder, index, x)
+        def stretch(compute: Callable[[Recorder, Node], Node], x: Buffer, out: Buffer) -> list[Call]:
+            return lower(record(spec.width, compute), space, x, out)
 
-        stretches = [lower(record(spec.width, partial(run_layer, index)), space, stream, stream) for index in layers]
-        if self._embeds:
-            stretches.insert(
-                0, lower(record(spec.width, lambda ops, _: steps.embed(ops, decoder)), space, stream, stream)
-            )
+        def layer(index: int) -> list[Call]:
+            out = kept if index == len(decoder.layers) - 1 else stream
+            return stretch(lambda ops, x: steps.run_layer(ops, decoder, index, x), stream, out)
+
+        stretches = [stretch(lambda ops, _: steps.embed(ops, decoder), stream, stream)] if self._embeds else []
+        stretches += map(layer, layers)
         if self._has_head:
-            stretches += [
-                lower(record(spec.width, lambda ops, x: steps.final_hidden(ops, decoder, x)), space, stream, hidden),
-                lower(record(spec.width, lambda ops, x: steps.logits(ops, decoder, x)), space, hidden, logits),
-            ]
+            stretches.append(stretch(lambda ops, x: steps.final_hidden(ops, decoder, x), kept, hidden))
+            stretches.append(stretch(lambda ops, x: steps.logits(ops, decoder, x), hidden, logits))
         stretches.insert(0, self._step.calls)
         self._plan, self._ends = Plan([*chain(*stretches)]), [0, *accumulate(map(len, stretches))]
         self._stream, self._hidden = stream.memory[:, : spec.width], hidden.memory[:, : spec.width]

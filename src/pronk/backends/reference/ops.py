@@ -120,7 +120,7 @@ class NumpyOps:
         return y
 
     def combine(self, x: Floats, routing: Choices) -> Floats:
-        return np.asarray((x.reshape(*routing.weights.shape, -1) * routing.weights[..., None]).sum(1))
+        return np.asarray((x.reshape(*routing.weights.shape, x.shape[1]) * routing.weights[..., None]).sum(1))
 
     def keep_outputs(self, x: Floats) -> Floats:
         return x[self.outputs]
