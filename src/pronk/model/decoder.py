@@ -7,7 +7,8 @@ from pronk.model.parts import Attention, Decoder, FeedForward, Linear, Mixture, 
 
 
 def embed(ops: Ops[Value, Routing], decoder: Decoder) -> Value:
-    return ops.embed(decoder.embedding, decoder.embedding_scale)
+    x = ops.embed(decoder.embedding, decoder.embedding_scale)
+    return ops.low_rank(x, None, decoder.embedding) if decoder.embedding.adaptable else x
 
 
 def run_layer(ops: Ops[Value, Routing], decoder: Decoder, index: int, x: Value) -> Value:
@@ -15,10 +16,12 @@ def run_layer(ops: Ops[Value, Routing], decoder: Decoder, index: int, x: Value) 
     layer = decoder.layers[index]
     attended = _attend(ops, layer.attention, index, ops.norm(x, layer.attention_norm))
     x = ops.add(x, _norm_if(ops, attended, layer.attention_out_norm))
-    if index == len(decoder.layers) - 1:  # the other rows have left their keys and values, and are done
+    is_last = index == len(decoder.layers) - 1
+    if is_last and not layer.n_running_sums:  # the other rows have left their keys and values, and are done
         x = ops.keep_outputs(x)
-    fed = _feed_forward(ops, layer.feed_forward, ops.norm(x, layer.feed_forward_norm))
-    return ops.add(x, _norm_if(ops, fed, layer.feed_forward_out_norm))
+    fed = _feed_forward(ops, layer.feed_forward, index, ops.norm(x, layer.feed_forward_norm))
+    x = ops.add(x, _norm_if(ops, fed, layer.feed_forward_out_norm))
+    return ops.keep_outputs(x) if is_last and layer.n_running_sums else x
 
 
 def final_hidden(ops: Ops[Value, Routing], decoder: Decoder, x: Value) -> Value:
@@ -26,22 +29,23 @@ def final_hidden(ops: Ops[Value, Routing], decoder: Decoder, x: Value) -> Value:
 
 
 def logits(ops: Ops[Value, Routing], decoder: Decoder, hidden: Value) -> Value:
-    scores = ops.linear(hidden, decoder.head)
+    scores = _project(ops, hidden, decoder.head)
     return ops.softcap(scores, decoder.logit_softcap) if decoder.logit_softcap else scores
 
 
 def _attend(ops: Ops[Value, Routing], attention: Attention, index: int, x: Value) -> Value:
-    q, k, v = (ops.linear(x, linear) for linear in (attention.q, attention.k, attention.v))
+    q, k, v = (_project(ops, x, linear) for linear in (attention.q, attention.k, attention.v))
     q, k = _norm_if(ops, q, attention.q_norm), _norm_if(ops, k, attention.k_norm)
     if attention.rope:
         q, k = (ops.rope(value, attention.rope, attention.heads.size) for value in (q, k))
-    return ops.linear(ops.attention(q, k, v, attention.heads, index), attention.out)
+    return _project(ops, ops.attention(q, k, v, attention.heads, index), attention.out)
 
 
-def _feed_forward(ops: Ops[Value, Routing], block: FeedForward | Mixture, x: Value) -> Value:
+def _feed_forward(ops: Ops[Value, Routing], block: FeedForward | Mixture, index: int, x: Value) -> Value:
     if isinstance(block, FeedForward):
-        return _expand_and_contract(ops, block, x, lambda value, name: ops.linear(value, getattr(block, name)))
-    routing = ops.route(ops.linear(x, block.router), block.top_k, block.renormalise)
+        return _expand_and_contract(ops, block, x, lambda value, name: _project(ops, value, getattr(block, name)))
+    scores = _project(ops, x, block.router)
+    routing = ops.route(ops.running_mean(scores, index) if block.averaged else scores, block.top_k, block.renormalise)
 
     def project(value: Value, name: str) -> Value:
         experts: list[Linear] = [getattr(expert, name) for expert in block.experts]
@@ -58,6 +62,11 @@ def _expand_and_contract(
     else:
         inner = ops.activate(project(x, "up"), block.activation, times=None)
     return project(inner, "down")
+
+
+def _project(ops: Ops[Value, Routing], x: Value, linear: Linear) -> Value:
+    y = ops.linear(x, linear)
+    return ops.low_rank(y, x, linear) if linear.adaptable else y
 
 
 def _norm_if(ops: Ops[Value, Routing], x: Value, norm: Norm | None) -> Value:

@@ -19,6 +19,9 @@ class Ops(Protocol[Value, Routing]):
 
     def linear(self, x: Value, linear: Linear) -> Value: ...
 
+    def low_rank(self, y: Value, x: Value | None, linear: Linear) -> Value:
+        """`y` is what `linear` made of `x`, or of the tokens if None. Apply each row's own adapters: see `LowRank`."""
+
     def add(self, x: Value, y: Value) -> Value: ...
 
     def activate(self, x: Value, activation: Activation, times: Value | None) -> Value:
@@ -32,6 +35,9 @@ class Ops(Protocol[Value, Routing]):
 
     def attention(self, q: Value, k: Value, v: Value, heads: Heads, layer: int) -> Value:
         """Add k and v to the layer's cache, then attend causally within each sequence."""
+
+    def running_mean(self, x: Value, layer: int) -> Value:
+        """The mean of each row and all before it in its sequence. Each position's sum stays in the layer's pages."""
 
     def route(self, scores: Value, top_k: int, renormalise: bool) -> Routing:
         """Choose each row's `top_k` experts, the lowest index on a tie, and weigh them by the softmax of `scores`."""

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from pronk.quant.tensor import Tensor
 
+Site = tuple[str, int | None]  # a linear map's role and layer
+
 
 class Activation(Enum):
     SILU = "silu"
@@ -36,6 +38,11 @@ class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
     expert: int | None = None
+    adaptable: bool = False  # a batch's adapters may change its result
+
+    @property
+    def site(self) -> Site:
+        return self.role, self.layer
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class Mixture:
     experts: tuple[FeedForward, ...]  # alike in shapes and weight formats
     top_k: int
     renormalise: bool  # the chosen weights are scaled to sum to 1
+    averaged: bool = False  # AnyMoE: a token's scores are the mean of the router's over its sequence so far
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +107,12 @@ class Layer:
     feed_forward: FeedForward | Mixture
     attention_out_norm: Norm | None = None  # applied before the residual is added, as in Gemma
     feed_forward_out_norm: Norm | None = None
+
+    @property
+    def n_running_sums(self) -> int:
+        """The float32 values that `Ops.running_mean` keeps for each position, beside the keys and values."""
+        block = self.feed_forward
+        return len(block.experts) if isinstance(block, Mixture) and block.averaged else 0
 
 
 @dataclass(frozen=True, eq=False)

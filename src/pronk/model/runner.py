@@ -35,6 +35,7 @@ class RunnerSpec:
     cache_groups: tuple[CacheGroup, ...]  # empty if the runner keeps a contiguous cache for each sequence
     depth: int = 1  # batches of disjoint sequences that may be in flight
     short_context: int | None = None  # LongRoPE: a request longer than this runs wholly with `Chunk.long`
+    adapts: bool = False  # it honours `Chunk.adapter`
 
 
 @dataclass(slots=True)
@@ -49,7 +50,8 @@ class Chunk:
     pages: Sequence[array[int]]
     n_outputs: int  # results are wanted for this many of the last tokens
     long: bool = False
-    adapter: Hashable = None  # changes the cached values, so it is part of the prefix key; None is the base model
+    adapter: Hashable = None  # a `Blend`, or None for the base model; it is part of the prefix key
+    scalings: NDArray[np.float32] | None = None  # X-LoRA: [tokens, slots, adapters], in place of the blend's weights
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pronk.errors import OptionError
+from pronk.errors import OptionError, UnsupportedError
 from pronk.model.runner import PAGE_SIZE, Batch, RunnerSpec
 
 
@@ -22,6 +22,8 @@ def check_batch(batch: Batch, spec: RunnerSpec) -> tuple[int, int]:
         end = chunk.start + len(chunk.tokens)
         if chunk.start < 0 or end > spec.context or not 0 <= chunk.n_outputs <= len(chunk.tokens):
             raise ValueError(f"positions {chunk.start} to {end} with {chunk.n_outputs} outputs do not fit the runner")
+        if chunk.adapter is not None and not spec.adapts:
+            raise UnsupportedError("this device cannot choose adapters for each request; merge one at load instead")
         for pages in chunk.pages:
             if len(pages) * PAGE_SIZE < end:
                 raise ValueError(f"{len(pages)} pages do not reach position {end}")

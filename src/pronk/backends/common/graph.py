@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pronk.errors import UnsupportedError
 from pronk.model.parts import Activation, Heads, Linear, Norm, Rope
 
 
@@ -46,6 +47,9 @@ class Recorder:
     def linear(self, x: Node, linear: Linear) -> Node:
         return self._record("linear", [x], linear, width=linear.weight.n_rows)
 
+    def low_rank(self, y: Node, x: Node | None, linear: Linear) -> Node:
+        return self._record("low_rank", [y, x], linear)
+
     def add(self, x: Node, y: Node) -> Node:
         return self._record("add", [x, y])
 
@@ -60,6 +64,9 @@ class Recorder:
 
     def attention(self, q: Node, k: Node, v: Node, heads: Heads, layer: int) -> Node:
         return self._record("attention", [q, k, v], heads, layer)
+
+    def running_mean(self, x: Node, layer: int) -> Node:
+        return self._record("running_mean", [x], layer)
 
     def route(self, scores: Node, top_k: int, renormalise: bool) -> Node:
         return self._record("route", [scores], top_k, renormalise)
@@ -83,6 +90,13 @@ class Graph:
 
     input: Node
     nodes: list[Node]
+
+    def visit(self, visitor: object, back_end: str) -> None:
+        """Give each node to the visitor's method `_{op}`. An operation that has none is refused by name."""
+        for node in self.nodes:
+            if not hasattr(visitor, "_" + node.op):
+                raise UnsupportedError(f"the {back_end} back end lacks {node.op}, an operation that this model needs")
+            getattr(visitor, "_" + node.op)(node)
 
 
 def record(width: int, stretch: Callable[[Recorder, Node], object]) -> Graph:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from pronk.backends.common.memory import total_memory
-from pronk.model.parts import Decoder, Heads, Linear, find
+from pronk.model.parts import Decoder, Layer, Linear, find
 from pronk.model.runner import PAGE_SIZE, CacheGroup, RunnerSpec
 from pronk.quant.formats import F32
 
@@ -45,20 +45,17 @@ class Settings:
         exact = all(linear.weight.format is F32 for linear in find(decoder, Linear))
         return self.kv_type or (KvType.F32 if exact else KvType.F16)
 
-    def spec_of(self, decoder: Decoder) -> RunnerSpec:
+    def spec_of(self, decoder: Decoder, adapts: bool = False) -> RunnerSpec:
         context, kv_type = self.context or decoder.context, self.kv_type_of(decoder)
         heads = {index: decoder.layers[index].attention.heads for index in self.layers_of(decoder)}
 
-        def position_bytes(of: Heads) -> int:
-            return of.n_kv_heads * kv_type.head_bytes(of.size)
-
         # Sized for the whole model, so that runners of different layers agree on page numbers.
-        per_token = sum(position_bytes(layer.attention.heads) for layer in decoder.layers)
+        per_token = sum(position_bytes(layer, kv_type) for layer in decoder.layers)
         n_pages = -(-(self.cache_tokens or _default_cache_tokens(context, per_token)) // PAGE_SIZE)
         groups = []
         for window in dict.fromkeys(layer.attention.heads.window for layer in decoder.layers):
             layers = tuple(index for index, of in heads.items() if of.window == window)
-            page_bytes = PAGE_SIZE * sum(position_bytes(heads[index]) for index in layers)
+            page_bytes = PAGE_SIZE * sum(position_bytes(decoder.layers[index], kv_type) for index in layers)
             groups.append(CacheGroup(layers, window, n_pages, page_bytes))
         return RunnerSpec(
             vocab_size=decoder.vocab_size,
@@ -68,7 +65,14 @@ class Settings:
             max_outputs=min(self.max_outputs, self.max_tokens),
             cache_groups=tuple(groups),
             short_context=decoder.short_context,
+            adapts=adapts,
         )
+
+
+def position_bytes(layer: Layer, kv_type: KvType) -> int:
+    """What one position adds to one layer's pages."""
+    heads = layer.attention.heads
+    return heads.n_kv_heads * kv_type.head_bytes(heads.size) + 4 * layer.n_running_sums
 
 
 def _default_cache_tokens(context: int, bytes_per_token: int) -> int:

@@ -80,8 +80,7 @@ class _Lowering:
         self._inputs: dict[tuple[Node, Input], NDArray[np.uint8]] = {}
 
     def run(self) -> list[Call]:
-        for node in self._graph.nodes:
-            getattr(self, "_" + node.op)(node)
+        self._graph.visit(self, "CPU")
         return self._calls.calls
 
     def _place(self, node: Node, rows: Rows, over: Node | None = None) -> Buffer:

@@ -29,6 +29,7 @@ def forward(decoder: Decoder, tokens: Sequence[int]) -> Trace:
         long=np.full(len(tokens), len(tokens) > (decoder.short_context or np.inf)),
         outputs=positions,
         remember=lambda layer, keys, values: [History(slice(None), positions, keys, values)],
+        accumulate=lambda layer, x: x.cumsum(0),
         floats=Tensor.to_floats,
         attention_weights=attention_weights,
     )

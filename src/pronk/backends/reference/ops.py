@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pronk.backends.common.blends import RowGroup
 from pronk.model.parts import Activation, Heads, Linear, Norm, Rope
 from pronk.quant.decode import decode
 from pronk.quant.tensor import Tensor
@@ -43,7 +44,10 @@ class NumpyOps:
     long: NDArray[np.bool_]  # for each row, whether LongRoPE's long frequencies apply
     outputs: Ints  # the rows whose result is wanted
     remember: Callable[[int, Floats, Floats], list[History]]  # adds a layer's new keys and values to the cache
+    accumulate: Callable[[int, Floats], Floats]  # each row's sum with those before it, kept in a layer's cache
     floats: Callable[[Tensor], Floats]
+    groups: Sequence[RowGroup] = ()  # the rows that have adapters
+    kept_groups: Sequence[RowGroup] = ()  # the same, among the outputs
     attention_weights: list[Floats] | None = field(default=None)  # if a list, gains [heads, rows, keys] per layer
 
     def embed(self, table: Linear, scale: float) -> Floats:
@@ -61,6 +65,18 @@ class NumpyOps:
     def linear(self, x: Floats, linear: Linear) -> Floats:
         y = x @ self.floats(linear.weight).T
         return y + self.floats(linear.bias) if linear.bias else y
+
+    def low_rank(self, y: Floats, x: Floats | None, linear: Linear) -> Floats:
+        y, bias = y.copy(), self.floats(linear.bias) if linear.bias else 0
+        for group in self.groups:
+            rows, weights = group.rows, np.array(group.weights)
+            for n, adapter in enumerate(group.adapters):
+                if update := adapter.updates.get(linear.site):
+                    change = (update.down.T[self.tokens[rows]] if x is None else x[rows] @ update.down.T) @ update.up
+                    if update.stretch is not None:
+                        change += update.stretch * (y[rows] - bias)
+                    y[rows] += weights[:, update.slot, n, None] * change
+        return y
 
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
@@ -104,6 +120,9 @@ class NumpyOps:
                 self.attention_weights.append(weights.reshape(heads.n_heads, *distance.shape))
         return mixed
 
+    def running_mean(self, x: Floats, layer: int) -> Floats:
+        return self.accumulate(layer, x) / (self.positions[:, None] + 1).astype(np.float32)
+
     def route(self, scores: Floats, top_k: int, renormalise: bool) -> Choices:
         experts = np.argsort(-scores, axis=-1, kind="stable")[:, :top_k]
         weights = np.take_along_axis(softmax(scores), experts, axis=-1)
@@ -123,4 +142,5 @@ class NumpyOps:
         return np.asarray((x.reshape(*routing.weights.shape, x.shape[1]) * routing.weights[..., None]).sum(1))
 
     def keep_outputs(self, x: Floats) -> Floats:
+        self.groups = self.kept_groups
         return x[self.outputs]

@@ -1,13 +1,16 @@
 """The NumPy operations behind the Runner seam, with a paged cache."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import numpy as np
 
+from pronk.backends.common.blends import adapted_roles, group_rows
 from pronk.backends.common.checks import check_batch
 from pronk.backends.common.settings import KvType, Settings
 from pronk.backends.reference.ops import Floats, History, NumpyOps
 from pronk.model import decoder as steps
+from pronk.model.adapters.lora import adaptable
 from pronk.model.parts import Decoder
 from pronk.model.runner import PAGE_SIZE, Batch, Finished
 from pronk.quant.tensor import Tensor
@@ -15,16 +18,19 @@ from pronk.quant.tensor import Tensor
 
 class ReferenceRunner:
     def __init__(self, decoder: Decoder, settings: Settings) -> None:
-        self.spec = settings.spec_of(decoder)
+        self.spec = settings.spec_of(decoder, adapts=True)
         self._decoder, self._layers = decoder, settings.layers_of(decoder)
         self._kv_type = settings.kv_type or KvType.F32
         self._floats = cache(Tensor.to_floats)
         self._group_of = {layer: n for n, group in enumerate(self.spec.cache_groups) for layer in group.layers}
         self._pages: dict[tuple[int, int], Floats] = {}  # by layer and page: [PAGE_SIZE, key and value, width]
+        self._sums: dict[tuple[int, int, int], Floats] = {}  # by layer, page and place in the page
 
     def submit(self, batch: Batch) -> Finished:
         check_batch(batch, self.spec)
         chunks, decoder = batch.chunks, self._decoder
+        if roles := adapted_roles(batch):
+            decoder = adaptable(decoder, roles)
         lengths = [len(chunk.tokens) for chunk in chunks]
         ops = NumpyOps(
             tokens=np.array([token for chunk in chunks for token in chunk.tokens]),
@@ -34,7 +40,10 @@ class ReferenceRunner:
                 [np.arange(end - chunk.n_outputs, end) for chunk, end in zip(chunks, np.cumsum(lengths), strict=True)]
             ),
             remember=partial(self._remember, batch),
+            accumulate=partial(self._accumulate, batch),
             floats=self._floats,
+            groups=group_rows(batch, kept=False),
+            kept_groups=group_rows(batch, kept=True),
         )
         with np.errstate(all="ignore"):  # the sampler reports NaN, for the one request that has it
             x = steps.embed(ops, decoder) if batch.hidden is None else batch.hidden
@@ -68,6 +77,18 @@ class ReferenceRunner:
             )
             row += len(chunk.tokens)
         return histories
+
+    def _accumulate(self, batch: Batch, layer: int, x: Floats) -> Floats:
+        def place(pages: Sequence[int], position: int) -> tuple[int, int, int]:
+            return layer, pages[position // PAGE_SIZE], position % PAGE_SIZE
+
+        sums: list[Floats] = []
+        for chunk in batch.chunks:
+            pages = chunk.pages[self._group_of[layer]]
+            for position in range(chunk.start, chunk.start + len(chunk.tokens)):
+                sums.append(x[len(sums)] + (self._sums[place(pages, position - 1)] if position else 0))
+                self._sums[place(pages, position)] = sums[-1]
+        return np.array(sums)
 
     def _round(self, entries: Floats, head_size: int) -> Floats:
         """Lose what a cache of this type loses."""

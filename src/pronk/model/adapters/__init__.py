@@ -1,0 +1,1 @@
+"""One base model, many fine-tunes: LoRA, X-LoRA and AnyMoE."""
