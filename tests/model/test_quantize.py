@@ -21,7 +21,7 @@ from pronk.model.parts import (
     find,
     rewrite,
 )
-from pronk.model.quantize import WIDENED, choose_formats, file_type, load_importance, place, quantize
+from pronk.model.quantize import WIDENED, choose_formats, load_importance, place, quantize
 from pronk.model.topology import read_topology
 from pronk.quant import formats as f
 from pronk.quant.encode import convert
@@ -88,8 +88,6 @@ def test_file_types_are_ggufs():
     for name, mix in MIXES.items():
         stored = gguf.LlamaFileType(mix.file_type).name.lower().partition("_")[2]
         assert stored in (name, f"{name}_s", f"{name}_moe")
-    assert file_type(build(), "Q4KM") == gguf.LlamaFileType.MOSTLY_Q4_K_M
-    assert file_type(quantize(build(), to="q5_0")) == gguf.LlamaFileType.MOSTLY_Q5_0
 
 
 def test_q4_k_m_spends_more_bits_on_the_ends_and_every_third_layer():

@@ -1,6 +1,6 @@
 """Quantize a decoder as it loads: choose each matrix's format, and convert it when it is read."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pronk.errors import ModelFileError
 from pronk.formats.imatrix import read_imatrix
-from pronk.model.mixes import MIXES, fallback, find_mix, wanted_format
+from pronk.model.mixes import fallback, find_mix, wanted_format
 from pronk.model.parts import Decoder, Linear, find, rewrite
 from pronk.model.topology import Topology
 from pronk.quant import formats as f
@@ -106,17 +106,6 @@ def quantize(
         return replace(linear, weight=converted[key])
 
     return rewrite(decoder, Linear, change)
-
-
-def file_type(decoder: Decoder, to: str | None = None) -> int | None:
-    """GGUF's general.file_type: that of the mix `to`, or else of the format that most weights have, if it has one."""
-    if to is not None:
-        return find_mix(to).file_type
-    counts: Counter[WeightFormat] = Counter()
-    for linear in find(decoder.layers, Linear):
-        counts[linear.weight.format] += linear.weight.n_rows * linear.weight.n_columns
-    mix = MIXES.get(counts.most_common(1)[0][0].name.lower())
-    return mix.file_type if mix else None
 
 
 def load_importance(path: str | Path, decoder: Decoder) -> Importance:

@@ -13,8 +13,8 @@ from pronk.quant.formats import F32, BlockFormat, FloatFormat, WeightFormat
 from pronk.quant.quantizer import blocks_per_item, encode_blocks, encode_floats
 from pronk.quant.tensor import Tensor
 
-# How many grids the search tries for each group, without importance and with it. Each costs about 0.25 ns a value,
-# or three times that with a table. The simple types are the ones that people choose for a quick start.
+# How many grids the search tries for each group, without importance and with it. Time grows in proportion,
+# and three times as fast with a table. The simple types are the ones that people choose for a quick start.
 _TRIALS = {
     "Q4_0": (1, 24),
     "Q4_1": (1, 24),

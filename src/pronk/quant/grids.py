@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from pronk.jit import Ptr, Val, Var, const, f32, fma, i16, i32, loop, maximum, minimum, rint, scratch, select
 
-_UNROLL = 8
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding this leaves the nearest integer in a float's low bits
 
 
@@ -123,11 +122,9 @@ class Group:
     def fold(self, initial: list[float], step: Callable[..., tuple[Val, ...]]) -> list[Val]:
         """Run `step(index, value, *totals) -> totals` over the group."""
         totals = [Var(const(f32[self.values.width], value)) for value in initial]
-        with loop(0, self.size, _UNROLL) as first:
-            for n in range(_UNROLL):
-                updated = step(first + n, self.values[first + n], *(total.v for total in totals))
-                for total, value in zip(totals, updated, strict=True):
-                    total.v = value
+        with loop(0, self.size) as i:
+            for total, value in zip(totals, step(i, self.values[i], *(total.v for total in totals)), strict=True):
+                total.v = value
         return [total.v for total in totals]
 
     def error(self, grid: Grid) -> Val:
