@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
 from contextvars import ContextVar
@@ -32,7 +33,7 @@ class _Budget:
 
     def __init__(self, inputs: object) -> None:
         self._known: dict[int, int] = {}
-        self._largest = 1 << 62
+        self._largest = self._output = self._allocation = sys.maxsize
         size = self.weigh(inputs, remember=True)
         self._largest = self._output = 2_000_000 + 16 * size
         self._allocation = 64 * self._largest
@@ -45,7 +46,7 @@ class _Budget:
         if not isinstance(value, list | tuple | dict | set | MappingView):
             return value.bit_length() // 4 + 1 if isinstance(value, int) else 1
         if (weight := self._known.get(id(value))) is None:
-            weight = 1
+            weight = 16
             for item in (*value, *value.values()) if isinstance(value, dict) else value:  # type: ignore[union-attr]
                 weight += self.weigh(item, remember)
                 self.allow(weight)
@@ -119,7 +120,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             budget.foresee("format", left, [right])
         return budget.made(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
@@ -162,12 +163,9 @@ class _Meter(NodeTransformer):
             node.nodes = [self._through("printed", child) for child in node.nodes]
         elif isinstance(node, nodes.Concat):
             node.nodes = [self._through("made", child) for child in node.nodes]
-            return self._through("made", node)
-        elif (isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load") or (
-            isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        ):
-            return self._through("made", node)
-        return node
+        is_literal = isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
+        is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        return self._through("made", node) if is_literal or is_slice or isinstance(node, nodes.Concat) else node
 
     @staticmethod
     def _through(check: str, node: nodes.Node) -> nodes.Filter:
