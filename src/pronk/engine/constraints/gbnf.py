@@ -50,11 +50,23 @@ def to_lark(text: str) -> str:
 
     lines = [f"start: {mention(root, False)}"]
     for node, in_lexeme in pending:
-        body = (" | " if isinstance(node, Either) else " ").join(mention(item, in_lexeme) for item in node.items)
+        items = _alternatives(node) if in_lexeme and isinstance(node, Either) else node.items
+        body = (" | " if isinstance(node, Either) else " ").join(mention(item, in_lexeme) for item in items)
         if isinstance(node, Repeat):
             body = '""' if node.most == 0 else f"{body}{{{node.least},{node.most or ''}}}"
         lines.append(f"{names[node, in_lexeme]}: " + (body or '""'))
     return "\n".join(lines)
+
+
+def _alternatives(either: Either) -> list[Node]:
+    """All in one list: llguidance fails on alternatives within alternatives whose non-ASCII characters overlap."""
+    found: dict[Node, bool] = {}
+    pending: list[Node] = [either]
+    for node in pending:
+        if node not in found:
+            found[node] = opens = isinstance(node, Either) or (isinstance(node, Row) and len(node.items) == 1)
+            pending += node.items if opens else ()
+    return [node for node, opened in found.items() if not opened]
 
 
 def _parse(text: str) -> Node:

@@ -1,5 +1,6 @@
 """The way into llguidance: its view of a tokenizer, its limits, and its errors as one line."""
 
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ _PLAINER = {
     r"Resource ('.*?') is not present.*": r"the $ref \1 is outside the schema, and nothing is fetched",
     r"; following special tokens.*": "",
     r"\(in regex\): regex parse error:.* error: ": "- ",
+    r"^panic: ": "llguidance failed on it: ",
     r"^lexer error$": "unexpected character",
     r"^NoExtensionBias": "no text can match",
     r"^(fuel exhausted|initial lexer configuration|lexer error: too many|Too many items).*": r"too complex (\g<0>)",
@@ -75,7 +77,8 @@ def compile_lark(trie: "LLTokenizer", text: str) -> "LLMatcher":
     """A parser at the start of a grammar. Raises GrammarError."""
     from llguidance import LLMatcher, LLParserLimits
 
-    grammar = LLMatcher.grammar_from_lark(prepare(text))
+    # Bare text that starts with a brace would be read as llguidance's own format, which `prepare` cannot vouch for.
+    grammar = json.dumps({"grammars": [{"lark_grammar": prepare(text)}]})
     # The default number of items is too few for a mask over a large vocabulary where a grammar goes letter by letter.
     limits = LLParserLimits(verbose_errors=False, step_max_items=500_000, max_items_in_row=10_000)
     with ThreadPoolExecutor(1) as pool:
@@ -92,7 +95,7 @@ def sound(parser: "LLMatcher") -> "LLMatcher":
     """`parser`, unless it has failed. Raises GrammarError."""
     if not parser.is_error():
         return parser
-    message = re.split(r"\n *\d+ \| |\n *while processing", parser.get_error(), maxsplit=1)[0]
+    message = re.split(r"\n *\d+ \| |\n *while processing|\n<backtrace>", parser.get_error(), maxsplit=1)[0]
     place = re.match(r"(?:at )?(\d+)\(\d+\): ", message)
     cause = " ".join(message[place.end() if place else 0 :].split())
     if len(cause) > 400:

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_SYMBOLS = 10_000
-MAX_REGEXES = 200
+MAX_LITERALS = 1_000
+MAX_REGEXES = 100
+_MAX_STEPS = 500_000
 
 _WORD = re.compile(
     r"""(?P<space>\s+|//.*|/\*(?s:.*?)\*/)
@@ -112,8 +114,8 @@ class _Lexer:
 
         literals = [terminal for terminal in terminals if not terminal.is_regex]
         regexes = sorted((terminal for terminal in terminals if terminal.is_regex), key=lambda regex: -len(regex.text))
-        if len(regexes) > MAX_REGEXES:
-            raise refusal(f"the grammar has {len(regexes):,} regexes; the limit is {MAX_REGEXES}")
+        if len(literals) > MAX_LITERALS or len(regexes) > MAX_REGEXES:
+            raise refusal(f"the grammar has more than {MAX_LITERALS:,} literals or {MAX_REGEXES} regexes")
         self.first = {literal: 1 << literal.text.encode()[0] for literal in literals}
         self.lark = {literal: literal.lark for literal in literals}
         self.banned_after = dict.fromkeys(terminals, _FREE)
@@ -159,6 +161,7 @@ class _Writer:
 
     def __init__(self, rules: Rules, lexer: _Lexer, skips: list[Terminal]) -> None:
         self._rules, self._lexer, self._skips = rules, lexer, skips
+        self._steps = 0
         self._names: dict[object, int] = {}
         self._lines: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._ends: dict[tuple[Symbol, int], set[int]] = {}
@@ -176,7 +179,8 @@ class _Writer:
         return "\n".join(f"{name}: {' | '.join(choices)}" for name, choices in self._lines.items())
 
     def _name(self, *key: object) -> str:
-        if len(self._names) > 3 * MAX_SYMBOLS:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
             raise refusal("the grammar is too complex")
         return f"r{self._names.setdefault(key, len(self._names))}"
 
