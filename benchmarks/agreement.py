@@ -7,6 +7,7 @@ With no arguments it checks the tiny random models of the tests, with transforme
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import llama_cpp
@@ -48,6 +49,8 @@ def run_llama_cpp(path, tokens):
 
 def check(label, source, folder, oracle=None):
     original = open_checkpoint(source)
+    if oracle:  # llama.cpp expects the real vocabulary of any model whose name holds "phi3"
+        original = replace(original, name="tiny")
     ignored = write_gguf(original, original.decoder, folder / "model.gguf")
     written = open_checkpoint(folder / "model.gguf")
     tokens = np.random.default_rng(0).integers(3, written.decoder.vocab_size, N_TOKENS).tolist()

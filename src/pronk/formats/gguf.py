@@ -19,6 +19,7 @@ SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_RANK = 4
+_BATCH = 4096  # strings
 _DEFAULT_ALIGNMENT = 32
 
 
@@ -61,7 +62,7 @@ class _Parser:
         self.file.require(13 * n_keys + 24 * n_tensors, "the header")  # the least that each entry takes
         metadata = {}
         for _ in range(n_keys):
-            key = self._strings(1)[0]
+            key = self._string()
             if key in metadata:
                 raise self.file.error(f"the key {key!r} comes twice")
             metadata[key] = self._value(key)
@@ -74,7 +75,7 @@ class _Parser:
             raise self.file.error("general.alignment is not a power of two")
         entries = {}
         for _ in range(count):
-            name = self._strings(1)[0]
+            name = self._string()
             (rank,) = self._unpack("I")
             if name in entries or rank > _MAX_RANK:
                 raise self.file.error(f"tensor {name!r} is repeated, or has more than {_MAX_RANK} axes")
@@ -90,7 +91,7 @@ class _Parser:
     def _value(self, key: str) -> object:
         (kind,) = self._unpack("I")
         if kind == _STRING:
-            return self._strings(1)[0]
+            return self._string()
         if kind in _SCALARS:
             return self._unpack(_SCALARS[kind])[0]
         if kind == _ARRAY:
@@ -102,20 +103,37 @@ class _Parser:
                 return np.frombuffer(self._take(count * dtype.itemsize), dtype)
         raise self.file.error(f"the key {key!r} has an unknown or nested type")
 
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode("utf-8", "replace")
+
     def _strings(self, count: int) -> list[str]:
-        # This loop is most of the cost of opening a model, so it calls nothing that it can avoid.
         self.file.require(self.at + 8 * count, "the header")
-        data, at, length_at = self.file.data, self.at, struct.Struct("<Q").unpack_from
-        last = self.file.size - 8
-        strings = []
-        for _ in range(count):
-            start = at + 8
-            at = start + length_at(data, at)[0]
-            if at > last:
-                self.file.require(at + 8 * (count - len(strings) - 1), "the header")
-            strings.append(data[start:at].decode("utf-8", "replace"))
-        self.at = at
+        strings: list[str] = []
+        while n := min(count - len(strings), _BATCH):
+            strings += self._ordinary_strings(n) or [self._string() for _ in range(n)]
         return strings
+
+    def _ordinary_strings(self, most: int) -> list[str]:
+        """The next few thousand at once, since a loop over a vocabulary would be most of the cost of opening a model.
+
+        A text is guessed to start wherever a length's high zeros end. If the lengths disagree, or a text holds a zero,
+        nothing is read.
+        """
+        buffer = bytearray(self.file.data[self.at : self.at + 24 * most])
+        data = np.frombuffer(buffer, np.uint8)
+        is_zero = data == 0
+        starts = 8 + np.flatnonzero(is_zero[6:-2] & is_zero[7:-1] & ~is_zero[8:])[: most + 1]
+        starts, ends = starts[:-1], starts[1:] - 8
+        if not len(starts) or starts[0] != 8:
+            return []
+        lengths = np.ndarray(len(buffer) - 7, "<i8", buffer, strides=(1,))  # one at every byte
+        if not np.array_equal(lengths[starts - 8], ends - starts):
+            return []
+        lengths[starts - 8] = 0
+        if np.count_nonzero(data[: ends[-1]]) != (ends - starts).sum():
+            return []
+        self.at += int(ends[-1])
+        return buffer[8 : ends[-1]].decode("utf-8", "replace").split("\0" * 8)
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))

@@ -12,6 +12,7 @@ Kind = Literal["llama2c", "gguf", "safetensors"]
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(?::(.+))?", re.ASCII)
 _WEIGHTS = re.compile(r"model[^/]*\.safetensors(\.index\.json)?")
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf")  # GGUF files that are not models
 _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _PICKLED = "pickled weights can run code, so they are never loaded; use safetensors or GGUF"
 _SETTINGS = (
@@ -87,7 +88,7 @@ def _choose(where: str, files: list[str], selector: str | None, weights: bool) -
     if selector in files and not selector.endswith(".gguf"):  # a llama2.c checkpoint, with any tokenizer beside it
         beside = [name for name in files if PurePosixPath(name).parent == PurePosixPath(selector).parent]
         return [selector, *(name for name in beside if re.fullmatch(r"tok\w+\.bin", PurePosixPath(name).name))]
-    ggufs = [name for name in files if name.endswith(".gguf") and not re.search("mmproj|imatrix\\.gguf", name)]
+    ggufs = [name for name in files if name.endswith(".gguf") and (name == selector or not _COMPANION.search(name))]
     tensors = [name for name in files if _WEIGHTS.fullmatch(name)]
     if selector or (ggufs and not tensors):
         return _choose_gguf(where, ggufs, selector)

@@ -179,7 +179,7 @@ GEMMA3 = replace(
     modules={**GEMMA2.modules, **_HEAD_NORMS},
     defaults={
         **_GEMMA_DEFAULTS,
-        **{"max_position_embeddings": 131072, "final_logit_softcapping": None},
+        **{"vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None},
         **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
     },
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,

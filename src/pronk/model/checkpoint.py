@@ -96,7 +96,7 @@ def open_checkpoint(
         path=path,
         kind=kind,
         architecture=architecture,
-        config=replace(config, vocab_size=decoder.vocab_size, tied=decoder.head.weight is decoder.embedding.weight),
+        config=replace(config, tied=decoder.head.weight is decoder.embedding.weight),
         metadata=metadata,
         decoder=decoder,
         sampling=read_sampling(generation),

@@ -69,7 +69,7 @@ class Config:
     n_kv_heads: int
     head_size: int
     context: int
-    vocab_size: int | None  # None leaves it to the embedding
+    vocab_size: int  # rows of the embedding, which may be padded past the tokenizer
     tied: bool
     norm_eps: float
     activation: Activation
@@ -96,7 +96,7 @@ def from_hugging_face(raw: Mapping[str, Any], where: str) -> tuple[Architecture,
     def declared(key: Key | str, kind: Any) -> Any:
         return settings.get(key, kind) if settings.name(key) in architecture.defaults else None
 
-    features = {name: declared(key, kind) or None for name, (key, kind) in _FEATURES.items()}
+    features: dict[str, Any] = {name: declared(key, kind) or None for name, (key, kind) in _FEATURES.items()}
     if declared("use_sliding_window", bool) is False:
         features["window"] = None
     interval = declared("no_rope_layer_interval", int)
@@ -112,7 +112,7 @@ def from_hugging_face(raw: Mapping[str, Any], where: str) -> tuple[Architecture,
     config = Config(
         **common,
         **features,
-        vocab_size=settings.get("vocab_size", int),
+        vocab_size=settings.positive("vocab_size", int),
         tied=bool(settings.get("tie_word_embeddings", bool)),
         activation=_ACTIVATIONS[activation] if activation else architecture.activation,
         biased=(*architecture.biases, *switched),
@@ -129,7 +129,7 @@ def from_hugging_face(raw: Mapping[str, Any], where: str) -> tuple[Architecture,
 def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], where: str) -> tuple[Architecture, Config]:
     architecture, settings = _gguf_settings(metadata, where)
     common = _read_common(architecture, settings)
-    features = {name: settings.get(key, kind) or None for name, (key, kind) in _FEATURES.items()}
+    features: dict[str, Any] = {name: settings.get(key, kind) or None for name, (key, kind) in _FEATURES.items()}
     n_layers, head_size = common["n_layers"], common["head_size"]
     settings.refuse_unless(_VALUE_SIZE, head_size)
 
@@ -146,7 +146,7 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], where:
     config = Config(
         **common,
         **features,
-        vocab_size=None,
+        vocab_size=max(table.n_rows, 1) if (table := tensors.get("token_embd.weight")) else 1,
         tied="output.weight" not in tensors,
         activation=architecture.activation,
         biased=tuple(r for r in ATTENTION + FEED_FORWARD if r in fused_bias or f"blk.0.{r}.bias" in tensors),

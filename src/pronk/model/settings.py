@@ -13,7 +13,6 @@ from pronk.errors import ModelFileError, UnsupportedError
 
 Kind = TypeVar("Kind", int, float, bool, str)
 
-_LIMIT = 1 << 31
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -80,10 +79,13 @@ class Settings:
             valid = isinstance(value, str)
         elif kind is bool:
             valid = value in (0, 1)
+        elif type(value) not in (int, float):
+            valid = False
+        elif kind is int:
+            valid = 0 <= value < 1 << 31 and value == int(value)
         else:
-            limit = _LIMIT if kind is int else 1e30
-            valid = type(value) in (int, float) and 0 <= value < limit and (kind is float or value == int(value))
+            valid = value == 0 or 1e-30 < value < 1e30  # well within float32
         if not valid:
-            expected = _EXPECTED[kind] + (", not negative or huge" if kind in (int, float) else "")
+            expected = _EXPECTED[kind] + (", neither negative nor extreme" if kind in (int, float) else "")
             raise self.invalid(f"{self.name(key)} is {reprlib.repr(value)}, but should be {expected}")
         return kind(value)

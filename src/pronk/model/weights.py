@@ -72,8 +72,7 @@ class _Assembler:
 
     def _ends(self) -> tuple[Linear, Linear]:
         table_name, head_name = (f"{self._name(role, None)}.weight" for role in ("token_embd", "output"))
-        found = self.tensors[table_name].n_rows if table_name in self.tensors else 0
-        shape = (self.config.vocab_size or found or 1, self.config.width)
+        shape = (self.config.vocab_size, self.config.width)
         table = head = self._take(table_name, shape)
         if head_name in self.tensors or not self.config.tied:
             head = self._take(head_name, shape)

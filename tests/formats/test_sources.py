@@ -1,0 +1,49 @@
+import pytest
+
+from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.formats.sources import identify, locate, parse_hub_id
+
+
+def test_a_local_path_wins_over_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parse_hub_id("org/model:Q4_K_M") == ("org/model", "Q4_K_M")
+    assert parse_hub_id("org/model:sub/m.gguf") == ("org/model", "sub/m.gguf")
+    assert parse_hub_id("org/model") == ("org/model", None)
+    (tmp_path / "org/model").mkdir(parents=True)
+    assert parse_hub_id("org/model") is None
+
+
+@pytest.mark.parametrize("source", ["models/m.gguf", "out/model.bin", "./org/model", "model", "a/b/c"])
+def test_a_mistyped_path_is_not_sought_on_the_hub(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelFileError, match="no such file or folder"):
+        locate(source)
+
+
+def test_a_folder_of_ggufs(tmp_path):
+    for name in ("m-Q4_0.gguf", "mmproj-m.gguf"):
+        (tmp_path / name).touch()
+    assert locate(tmp_path) == tmp_path / "m-Q4_0.gguf"
+    (tmp_path / "m-Q8_0.gguf").touch()
+    with pytest.raises(ModelFileError, match=r"name one: m-Q4_0\.gguf, m-Q8_0\.gguf$"):
+        locate(tmp_path)
+    with pytest.raises(OptionError, match="revision"):
+        locate(tmp_path, revision="main")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickles_are_refused(tmp_path, zipped):
+    import torch
+
+    torch.save({"w": torch.ones(2)}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(UnsupportedError, match="pickled"):
+        identify(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match="pickled"):
+        locate(tmp_path)
+
+
+def test_an_lfs_pointer_is_explained(tmp_path):
+    (tmp_path / "m.gguf").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    with pytest.raises(ModelFileError, match="git lfs pull"):
+        identify(tmp_path / "m.gguf")

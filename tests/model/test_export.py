@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
+
+from pronk.backends.reference.forward import forward
+from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.model.checkpoint import open_checkpoint
+from pronk.model.export import write_gguf
+from pronk.model.parts import Linear, rewrite
+from pronk.quant.formats import Q8_0
+from tests.model.folders import TOKENS, converted, copy_of, logits_of
+from tests.shared import data
+from tests.tiny import CHAT_TEMPLATE, FAMILIES, tiny_model
+
+
+def quantized(decoder, roles):
+    def change(linear):
+        def read(start, stop):
+            return gguf.quantize(linear.weight.read(start, stop).view(np.float32), gguf.GGMLQuantizationType.Q8_0)
+
+        return (
+            replace(linear, weight=replace(linear.weight, format=Q8_0, read=read)) if linear.role in roles else linear
+        )
+
+    return rewrite(decoder, Linear, change)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tensors_have_the_names_that_llama_cpps_converter_gives_them(tmp_path, name):
+    folder = tiny_model(name).path
+    reader = gguf.GGUFReader(converted(folder, tmp_path / "m.gguf"))
+    (architecture,) = (
+        a for a, n in gguf.MODEL_ARCH_NAMES.items() if n == reader.fields["general.architecture"].contents()
+    )
+    names = gguf.get_tensor_name_map(architecture, 4)
+    stored = load_file(folder / "model.safetensors")
+    expected = {names.get_name(key, try_suffixes=(".weight", ".bias")) for key in stored if ".experts." not in key}
+    assert {t.name for t in reader.tensors if "_exps" not in t.name and "rope" not in t.name} == expected
+    assert reader.fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
+
+
+def test_a_llama2c_checkpoint_keeps_its_rows_and_its_tokenizer(tmp_path):
+    source = data("stories260K/stories260K.bin")
+    path = converted(source, tmp_path / "m.gguf")
+    (first_q,) = (tensor.data for tensor in gguf.GGUFReader(path).tensors if tensor.name == "blk.0.attn_q.weight")
+    assert_array_equal(first_q.ravel(), np.fromfile(source, np.float32, 64 * 64, offset=28 + 4 * (512 + 5) * 64))
+    assert_array_equal(logits_of(path), logits_of(source))
+    before, after = (open_checkpoint(each).load_tokenizer().encode("Once upon a 🦙") for each in (source, path))
+    assert before == after
+
+
+@pytest.mark.parametrize("name", ["llama3", "phi3", "mixtral"])
+def test_a_rewrite_with_mixed_types_is_written_as_it_is(tmp_path, name):
+    checkpoint = open_checkpoint(tiny_model(name).path)
+    decoder = quantized(checkpoint.decoder, {"attn_q", "ffn_gate", "ffn_up", "output"})
+    reports = []
+    write_gguf(checkpoint, decoder, tmp_path / "m.gguf", progress=lambda *report: reports.append(report))
+    assert_allclose(logits_of(tmp_path / "m.gguf"), forward(decoder, TOKENS).logits, atol=1e-4)
+    total = sum(tensor.n_bytes for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors)
+    assert reports[-1] == (total, total)
+
+
+def test_converting_again_changes_nothing(tmp_path):
+    first = converted(tiny_model("gemma3").path, tmp_path / "a.gguf")
+    assert converted(first, tmp_path / "b.gguf").read_bytes() == first.read_bytes()
+
+
+def test_an_interruption_leaves_what_was_there(tmp_path):
+    path = converted(tiny_model("llama").path, tmp_path / "m.gguf")
+    before = path.read_bytes()
+
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    checkpoint = open_checkpoint(tiny_model("qwen3").path)
+    with pytest.raises(KeyboardInterrupt):
+        write_gguf(checkpoint, checkpoint.decoder, path, progress=interrupt)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+def test_no_input_is_overwritten(tmp_path):
+    folder = copy_of("llama", tmp_path)
+    path = converted(folder, tmp_path / "m.gguf")
+    (tmp_path / "link.gguf").hardlink_to(path)
+    for source, output in [(path, path), (path, tmp_path / "link.gguf"), (folder, folder / "model.safetensors")]:
+        with pytest.raises(OptionError, match=output.name):
+            converted(source, output)
+    with pytest.raises(ModelFileError, match="cannot write"):
+        converted(folder, tmp_path / "absent" / "m.gguf")
+
+
+def test_what_gguf_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match="activation relu"):
+        converted(copy_of("llama", tmp_path, hidden_act="relu"), tmp_path / "m.gguf")
+    checkpoint = open_checkpoint(tiny_model("phi3").path)
+    with pytest.raises(UnsupportedError, match="gate_up_proj in one tensor"):
+        write_gguf(checkpoint, quantized(checkpoint.decoder, {"ffn_up"}), tmp_path / "m.gguf")
+
+
+def test_what_llama_cpp_ignores_is_reported(tmp_path):
+    for name, expected in [("starcoder2", ["the sliding window of 24"]), ("llama_yarn", [])]:
+        checkpoint = open_checkpoint(tiny_model(name).path)
+        assert write_gguf(checkpoint, checkpoint.decoder, tmp_path / "m.gguf") == expected
