@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,14 +15,16 @@ from numpy.typing import NDArray
 from pronk.jit.compiler import Kernel
 from pronk.jit.trace import PointerTo, Type
 
-# The words of a record. The two counters that threads fight over have a cache line to themselves.
-CLAIMED, FINISHED = 0, 1
-FUNCTION, COUNT, ITEMS_EACH, WAITS, ARGS = 8, 9, 10, 11, 12
-RECORD_WORDS = 32
+# The words of a record. STAGE_LENGTH counts this record and the following ones that overlap it.
+FUNCTION, COUNT, ITEMS_EACH, STAGE_LENGTH, ARGS = range(5)
+RECORD_WORDS = 24
 
 
 class Slot(ctypes.c_int64):
-    """A word that is read each time its call runs. Python sets `.value`; a kernel writes through `.pointer`."""
+    """A word that is read each time its call runs. Python sets `.value`; a kernel writes through `.pointer`.
+
+    One that counts items may be written only once in a run, as a thread that lags behind reads it late.
+    """
 
     @property
     def pointer(self) -> NDArray[np.int64]:
@@ -47,13 +50,15 @@ class Plan:
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = list(calls)
-        self._records = aligned_zeros((len(calls), RECORD_WORDS), np.int64)
         self._constants = (ctypes.c_int64 * sum(len(call.args) + 1 for call in calls))()
-        self._n_constants = 0
-        for record, call in zip(self._records, calls, strict=True):
+        self._next_constant = count()
+        records, overlapping = [], 0
+        for call in reversed(calls):
             args = [self._word(arg, kind) for arg, kind in zip(call.args, call.kernel.parameters, strict=True)]
-            words = [call.kernel.address, self._word(call.count), call.items_each, not call.overlaps, *args]
-            record[FUNCTION : FUNCTION + len(words)] = words
+            words = [call.kernel.address, self._word(call.count), call.items_each, overlapping + 1, *args]
+            records.append(words + [0] * (RECORD_WORDS - len(words)))
+            overlapping = overlapping + 1 if call.overlaps else 0
+        self._records = np.array(records[::-1], np.int64).reshape(len(calls), RECORD_WORDS)
         self.address = address_of(self._records)
 
     def _word(self, value: Argument, kind: Type | PointerTo | None = None) -> int:
@@ -64,9 +69,9 @@ class Plan:
             value = address_of(value)
         elif isinstance(kind, Type) and kind.is_float:
             value = int.from_bytes(struct.pack("<f" if kind.bits == 32 else "<d", value), "little", signed=True)
-        self._constants[self._n_constants] = value or 0
-        self._n_constants += 1
-        return ctypes.addressof(self._constants) + 8 * (self._n_constants - 1)
+        index = next(self._next_constant)
+        self._constants[index] = value or 0
+        return ctypes.addressof(self._constants) + 8 * index
 
 
 def address_of(values: NDArray[Any]) -> int:

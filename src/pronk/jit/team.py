@@ -26,7 +26,7 @@ class Team:
 
     def _start(self) -> None:
         self._lock = threading.Lock()
-        control = aligned_zeros(walk.CONTROL_WORDS, np.int64)
+        control = aligned_zeros(walk.CLAIMS + self.threads * walk.MOST_RECORDS, np.int64)
         control[walk.THREADS], control[walk.YIELD] = self.threads, walk.yield_address()
         self._control, self._control_address = control.data, address_of(control)
         self._alarms: list[threading.Event] = []
@@ -39,10 +39,11 @@ class Team:
             if alone or self.threads == 1:
                 self._alone(first, length, self._scratch_address)
                 return
-            self._control[walk.PLAN] = first
             if self._control[walk.AWAKE] < self.threads - 1:
                 self._wake()
-            self._lead(self._control_address, length, self._scratch_address)
+            for done in range(0, length, walk.MOST_RECORDS):
+                self._control[walk.PLAN] = first + 8 * RECORD_WORDS * done
+                self._lead(self._control_address, min(length - done, walk.MOST_RECORDS), self._scratch_address)
 
     def call(self, call: Call) -> None:
         """Run one call, once."""
@@ -51,18 +52,18 @@ class Team:
     def _wake(self) -> None:
         while len(self._alarms) < self.threads - 1:
             self._alarms.append(threading.Event())
-            args = (self._help, self._control, self._control_address, self._alarms[-1])
+            args = (self._help, self._control, self._control_address, len(self._alarms), self._alarms[-1])
             threading.Thread(target=_serve, args=args, name="pronk-compute", daemon=True).start()
         for alarm in self._alarms:
             alarm.set()
 
 
-def _serve(assist: walk.Native, control: memoryview, control_address: int, alarm: threading.Event) -> None:
+def _serve(assist: walk.Native, control: memoryview, control_address: int, number: int, alarm: threading.Event) -> None:
     scratch = aligned_zeros(SCRATCH_BYTES, np.uint8)
     while not control[walk.CLOSED]:
         alarm.wait()
         alarm.clear()  # before helping, or a call made meanwhile is lost
-        assist(control_address, 0, address_of(scratch))
+        assist(control_address, number, address_of(scratch))
 
 
 def _dismiss(control: memoryview, alarms: list[threading.Event]) -> None:

@@ -87,7 +87,8 @@ def _pack_steps(layout: TileLayout, block: Ptr, packed: Ptr, row: Val) -> None:
         steps = read_field(block, field, groups, form.signed_scales)
         for group in groups:
             for part in layout.step_parts(group, bool(is_minimum)):
-                words[part.word] |= steps[group].to(i32, signed=False) >> part.low << part.shift
+                bits = steps[group].to(i32, signed=False) >> part.low & (1 << part.width) - 1
+                words[part.word] |= bits << part.shift
     for n, word in enumerate(words):
         stored = i32 if layout.step_word_bits(n) == 32 else i16
         (packed + 4 * layout.rows * n).view(stored)[row] = word.to(stored)

@@ -8,7 +8,7 @@ of its blocks, in no more bytes than the file uses:
 
     d       [rows] float16, or one byte each if it is an exponent
     dmin    [rows] float16, if the format has it
-    steps   [words, rows] uint32 (the last may be uint16): each group's unsigned scale, then minimum, bit-packed
+    steps   [words, rows] uint32 (the last may be uint16): the groups' scales and minimums; see `step_parts`
     codes   [strips of 32 columns, bits, rows] uint32: see `TileLayout.code_parts`
 """
 
@@ -84,11 +84,17 @@ class TileLayout:
         return min(32, self.step_bits - 32 * word)
 
     def step_parts(self, group: int, minimum: bool) -> list[Part]:
+        """Where a group's unsigned scale or minimum is.
+
+        Even groups are packed along the low halves of the words and odd ones along the high halves, so that one
+        shift and mask extracts a pair.
+        """
         scale_bits, minimum_bits = field_bits(self.form.scales), field_bits(self.form.minimums)
-        word, shift = divmod(group * (scale_bits + minimum_bits) + scale_bits * minimum, 32)
+        word, shift = divmod(group // 2 * (scale_bits + minimum_bits) + scale_bits * minimum, 16)
         width = minimum_bits if minimum else scale_bits
-        fits = min(width, 32 - shift)
-        return [Part(word, shift, fits, 0), Part(word + 1, 0, width - fits, fits)][: 1 + (fits < width)]
+        fits = min(width, 16 - shift)
+        parts = [Part(word, shift, fits, 0), Part(word + 1, 0, width - fits, fits)][: 1 + (fits < width)]
+        return [part._replace(shift=part.shift + group % 2 * self.step_word_bits(part.word) // 2) for part in parts]
 
     def code_parts(self, quad: int) -> list[Part]:
         """Where the unsigned codes of a strip's columns 4 * quad onwards are: one in each of a word's four bytes."""

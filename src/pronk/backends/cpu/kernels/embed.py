@@ -35,8 +35,11 @@ def _decode_row(layout: TileLayout, tile: Ptr, row: Val, width: int, factor: Val
                 codes.view(i32)[strip * QUADS + quad] = block.codes(strip, quad)
         with loop(0, form.block) as at:
             codes[at] = table[codes[at]] if form.table else codes[at] - form.zero
-        factors = block.factors()
+        d, *dmin = block.factors()
         for group in range(form.block // form.group):
-            scale, addend = block.scale_and_addend(group, factors)
-            values = codes.load(group * form.group, form.group).to(f32) * scale[0]
-            out[index * form.block + group * form.group] = (values if addend is None else values + addend[0]) * factor
+            pair, half = divmod(group, 2)
+            scale = d[0] * block.step_pair(pair, minimum=False)[half].to(f32)
+            values = codes.load(group * form.group, form.group).to(f32) * scale
+            if dmin:
+                values += dmin[0][0] * block.step_pair(pair, minimum=True)[half].to(f32)
+            out[index * form.block + group * form.group] = values * factor

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from pronk.backends.common.tiles import FLOAT_COLUMNS
 from pronk.backends.cpu.kernels.inputs import FloatInput
-from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, read_floats, tile_rows
-from pronk.jit import Ptr, Val, Var, const, f32, fma, loop, scratch, target
+from pronk.backends.cpu.kernels.unpack import Turn, read_floats, tile_rows
+from pronk.jit import Ptr, Val, Var, const, f32, fma, loop, target
 from pronk.quant.formats import FloatFormat
 
 _UNROLL = 4
@@ -35,28 +35,23 @@ def sum_registers() -> int:
 
 
 class FloatProduct:
+    """Widening a weight is so cheap that every tile of tokens does it again."""
+
     input = FloatInput()
 
     def __init__(self, form: FloatFormat) -> None:
         self._form, self._lanes, self._tile_rows = form, target().lanes, tile_rows(target())
-        self._panel = scratch(f32, self.input.columns * ITEM_ROWS)
         self.chunk_bytes = self.input.columns * self._tile_rows * form.block_bytes
         self.tile_tokens = 6 if self._lanes < 16 else 12
-        self.direct_tokens = 3
 
     def vectors_for(self, n_tokens: int) -> int:
         return sum_registers() // n_tokens
 
-    def begin(self, tiles: Sequence[Ptr], n_columns: Val, staged: bool) -> None:
-        """Start on a chunk of the item's tiles. If `staged`, it is widened once for the many tokens that follow."""
-        self._tiles, self._n_columns, self._staged = tiles, (n_columns + FLOAT_COLUMNS - 1) & -FLOAT_COLUMNS, False
-        if staged:
-            with loop(0, self._n_columns) as column:
-                for row in range(0, ITEM_ROWS, self._lanes):
-                    self._panel[self._panel_offset(column, row)] = self._weights(column, row)
-            self._staged = True
+    def begin(self, tiles: Sequence[Ptr], n_columns: Val) -> None:
+        """Start on a chunk of the item's tiles."""
+        self._tiles, self._n_columns = tiles, (n_columns + FLOAT_COLUMNS - 1) & -FLOAT_COLUMNS
 
-    def accumulate(self, inputs: Sequence[Ptr], sums: Sequence[Ptr], rows: Sequence[int]) -> None:
+    def accumulate(self, inputs: Sequence[Ptr], sums: Sequence[Ptr], rows: Sequence[int], turn: Turn) -> None:
         """Add the chunk's products for these tokens and these vectors of rows."""
         totals = [[Var(token.load(row, self._lanes)) for row in rows] for token in sums]
         with loop(0, self._n_columns, _UNROLL) as first:
@@ -67,13 +62,8 @@ class FloatProduct:
                 token[row] = total.v
 
     def _add_column(self, totals: list[list[Var]], inputs: Sequence[Ptr], rows: Sequence[int], column: Val) -> None:
-        add_outer_product(totals, lambda i: inputs[i].view(f32)[column], lambda j: self._weights(column, rows[j]))
+        def weights(vector: int) -> Val:
+            tile, within = divmod(rows[vector], self._tile_rows)
+            return read_floats(self._form, self._tiles[tile], column * self._tile_rows + within, self._lanes)
 
-    def _panel_offset(self, column: Val, row: int) -> Val:
-        return column * ITEM_ROWS + row
-
-    def _weights(self, column: Val, row: int) -> Val:
-        if self._staged:
-            return self._panel.load(self._panel_offset(column, row), self._lanes)
-        tile, within = divmod(row, self._tile_rows)
-        return read_floats(self._form, self._tiles[tile], column * self._tile_rows + within, self._lanes)
+        add_outer_product(totals, lambda token: inputs[token].view(f32)[column], weights)

@@ -3,67 +3,88 @@
 A product's input is [chunks of columns, rows, chunk], so that it streams through the rows for each chunk of weights.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
 from pronk.backends.common.tiles import STRIP
-from pronk.jit import Ptr, Val, across, f32, i8, i16, i32, maximum
+from pronk.jit import Ptr, Val, Var, across, const, f32, i8, i16, i32, loop, maximum, scratch, target
 from pronk.jit.maths import round_to_int
+
+Reader = Callable[[Val, int], Val]  # (column, count) -> that many floats
 
 
 @dataclass(frozen=True)
 class FloatInput:
     columns = 128  # in a chunk
-    chunk_bytes = 4 * 128
+    chunk_bytes = 4 * columns
+    block = STRIP  # columns that are written at once
+    block_bytes = 4 * block
 
-    def write(self, chunk: Ptr, strip: Val, values: Val) -> None:
-        chunk.view(f32)[strip * STRIP] = values
+    def write(self, record: Ptr, read: Reader, column: Val, count: int) -> None:
+        record.view(f32)[0] = read(column, count).padded(self.block)
 
 
 @dataclass(frozen=True)
 class ByteInput:
-    """Each strip is 32 signed bytes and their float32 scale, then what the weights need for each of its groups."""
+    """Each block is its signed bytes and their float32 scale, then whichever of these the weights need:
 
-    group: int
-    offset: int  # the weights are stored this much too high: a word that starts each dot product cancels it
-    in_pairs: bool  # that word is two 16-bit halves, for the first and last two bytes of each quad
-    has_sums: bool  # the weights have minimums, which multiply the float32 sum of the group
+    - for each run of columns that is summed in one go, a word to start from, which cancels the weights' `offset`;
+    - for each of the weights' groups, the sum that its minimum multiplies: in float32 for a block of one strip,
+      else as an unscaled 16-bit integer.
+    """
+
+    block: int
+    run: int
+    offset: int  # the weights are stored this much too high
+    in_pairs: bool  # a starting word is two 16-bit halves, for the first and last two bytes of each quad
+    group: int | None  # None if the weights have no minimums
 
     columns = 256
-    scale_at = STRIP
-
-    def start_at(self, group: int) -> int:
-        return STRIP + 4 + 4 * group
-
-    def sum_at(self, group: int) -> int:
-        return self.start_at(STRIP // self.group * bool(self.offset) + group)
 
     @property
-    def strip_bytes(self) -> int:
-        return self.sum_at(STRIP // self.group * self.has_sums)
+    def scale_at(self) -> int:
+        return self.block
+
+    @property
+    def starts_at(self) -> int:
+        return self.scale_at + 4
+
+    @property
+    def sums_at(self) -> int:
+        return self.starts_at + (4 * self.block // self.run if self.offset else 0)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.sums_at + (max(4, 2 * self.block // self.group) if self.group else 0)
 
     @property
     def chunk_bytes(self) -> int:
-        return self.columns // STRIP * self.strip_bytes
+        return self.columns // self.block * self.block_bytes
 
-    def write(self, chunk: Ptr, strip: Val, values: Val) -> None:
-        record = chunk + strip * self.strip_bytes
+    def write(self, record: Ptr, read: Reader, column: Val, count: int) -> None:
         # Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits.
-        peak = maximum(across(maximum, values.view(i32) & 0x7FFFFFFF), _TINY_BITS).view(f32)
-        scale, levels = peak * (1 / 127), round_to_int(values * (127.0 / peak))
-        record[0] = levels.to(i8)
-        (record + self.scale_at).view(f32)[0] = scale
-        for group in range(STRIP // self.group):
-            members = levels.pick(range(group * self.group, (group + 1) * self.group))
-            quad = across(add, members, down_to=4)
-            halves = quad.pick([0, 2]) + quad.pick([1, 3])
-            total = halves[0] + halves[1]
-            if self.offset and self.in_pairs:
-                (record + self.start_at(group)).view(i16)[0] = halves.to(i16) * -self.offset
-            elif self.offset:
-                (record + self.start_at(group)).view(i32)[0] = total * -self.offset
-            if self.has_sums:
-                (record + self.sum_at(group)).view(f32)[0] = total.to(f32) * scale
+        floats, peaks = scratch(f32, self.block), Var(const(i32[target().lanes], _TINY_BITS))
+        with loop(0, self.block, STRIP) as at:
+            floats[at] = values = read(column + at, STRIP)
+            peaks.v = maximum(across(maximum, values.view(i32) & 0x7FFFFFFF, down_to=peaks.v.lanes), peaks.v)
+        peak = across(maximum, peaks.v).view(f32)
+        (record + self.scale_at).view(f32)[0] = scale = peak * (1 / 127)
+        inverse = 127.0 / peak
+        with loop(0, self.block, STRIP) as at:
+            levels = round_to_int(floats.load(at, STRIP) * inverse)
+            record[at] = levels.to(i8)
+            for first in range(0, STRIP, self.run) if self.offset else ():
+                quad = across(add, levels.pick(range(first, first + self.run)), down_to=4) * -self.offset
+                halves = quad.pick([0, 2]) + quad.pick([1, 3])
+                word = halves.to(i16).view(i32) if self.in_pairs else halves[0] + halves[1]
+                (record + self.starts_at).view(i32)[(at + first) // self.run] = word
+            for first in range(0, STRIP, self.group) if self.group else ():
+                total = across(add, levels.pick(range(first, first + self.group)))
+                if self.block == STRIP:
+                    (record + self.sums_at).view(f32)[0] = total.to(f32) * scale
+                else:
+                    (record + self.sums_at).view(i16)[(at + first) // self.group] = total.to(i16)
 
 
 Input = FloatInput | ByteInput

@@ -1,17 +1,18 @@
 """The matrix product: one kernel for each weight format, for any shape and any number of tokens.
 
-An item is 32 rows, in tiles from far apart in the matrix, as a core reads several streams faster than one. A few tokens use the
-weights as they arrive. More than that share a chunk that is unpacked once into the first-level cache.
+An item is 32 rows, in tiles from far apart in the matrix, as a core reads several streams faster than one. It goes through the
+columns a chunk at a time: the first few tokens use the weights as they arrive, and the rest find them in the cache.
 """
 
 from collections.abc import Sequence
 
-from pronk.backends.cpu.kernels.block_product import Arithmetic, BlockProduct
+from pronk.backends.cpu.kernels.block_product import BlockProduct, block_product
+from pronk.backends.cpu.kernels.dots import Dots
 from pronk.backends.cpu.kernels.float_product import FloatProduct
 from pronk.backends.cpu.kernels.inputs import FloatInput, Input
-from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, tile_rows
+from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, Turn, tile_rows
 from pronk.jit import (
-    Body, Ptr, Val, Var, const, current_isa, f32, i8, i64, kernel, loop, minimum, scratch, target, when, while_,
+    Body, Ptr, Val, Var, const, current_isa, f32, i1, i8, i64, kernel, loop, minimum, scratch, target, when, while_,
 )  # fmt: skip
 from pronk.quant.formats import BlockFormat, FloatFormat
 
@@ -23,7 +24,7 @@ Product = FloatProduct | BlockProduct
 
 
 def input_for(form: FloatFormat | BlockFormat) -> Input:
-    return FloatInput() if isinstance(form, FloatFormat) else Arithmetic.choose(form, current_isa()).input
+    return FloatInput() if isinstance(form, FloatFormat) else Dots.choose(form, current_isa()).input
 
 
 @kernel(i8.ptr, i64, i64, i64, i64.ptr, i8.ptr, i64, f32.ptr, f32.ptr, f32.ptr, i64)
@@ -34,7 +35,7 @@ def matmul(form: FloatFormat | BlockFormat) -> Body:
         item: Val, weights: Ptr, n_items: Val, n_columns: Val, row_bytes: Val, groups: Ptr,
         inputs: Ptr, capacity: Val, bias: Ptr, addend: Ptr, out: Ptr, stride: Val,
     ) -> None:  # fmt: skip
-        product = FloatProduct(form) if isinstance(form, FloatFormat) else BlockProduct(form)
+        product = FloatProduct(form) if isinstance(form, FloatFormat) else block_product(form)
         group, height = groups + item // n_items * GROUP_WORDS, tile_rows(target())
         matrix_top, stop = group[0] * ITEM_ROWS * n_items, group[1] + group[2]
         tops = [(item % n_items + n * n_items) * height for n in range(ITEM_ROWS // height)]
@@ -65,27 +66,27 @@ def _sweep(
     columns, input_bytes = product.input.columns, product.input.chunk_bytes
     n_chunks = (n_columns + columns - 1) // columns
 
-    def begin(chunk: Val, staged: bool) -> Ptr:
-        weights = [tile + chunk * product.chunk_bytes for tile in tiles]
-        product.begin(weights, minimum(n_columns - chunk * columns, columns), staged)
+    def begin(chunk: Val) -> Ptr:
+        product.begin(
+            [tile + chunk * product.chunk_bytes for tile in tiles], minimum(n_columns - chunk * columns, columns)
+        )
         return inputs + chunk * capacity * input_bytes
 
-    for few in range(1, product.direct_tokens + 1):
-        with when(n_tokens == few), loop(0, n_chunks) as chunk:
-            _multiply(product, begin(chunk, staged=False), sums, few)
+    sizes = [product.tile_tokens, *(size for size in (8, 4, 3, 2, 1) if size < product.tile_tokens)]
+    many = Var(const(i1, 1))
+    for size in sizes:
+        with when(n_tokens == size), loop(0, n_chunks) as chunk:
+            _multiply(product, begin(chunk), sums, size, Turn.ONLY)
+        many.v &= n_tokens != size
 
-    with when(n_tokens > product.direct_tokens), loop(0, n_chunks) as chunk:
-        chunk_inputs, done = begin(chunk, staged=True), Var(const(i64, 0))
-        ahead = Var((chunk + 1) * product.chunk_bytes)
-        for size in _tile_sizes(product.tile_tokens):
+    with when(many.v), loop(0, n_chunks) as chunk:
+        chunk_inputs, done, ahead = begin(chunk), Var(const(i64, 4)), Var((chunk + 1) * product.chunk_bytes)
+        _multiply(product, chunk_inputs, sums, 4, Turn.FIRST)
+        for size in sizes:
             with while_(lambda size=size: done.v + size <= n_tokens):  # type: ignore[misc]
                 _fetch_some(tiles, ahead, (chunk + 2) * product.chunk_bytes, product.chunk_bytes // 4)
-                _multiply(product, chunk_inputs + done.v * input_bytes, sums + done.v * ITEM_ROWS, size)
+                _multiply(product, chunk_inputs + done.v * input_bytes, sums + done.v * ITEM_ROWS, size, Turn.LATER)
                 done.v += size
-
-
-def _tile_sizes(largest: int) -> list[int]:
-    return [largest, *(size for size in (8, 4, 2, 1) if size < largest)]
 
 
 def _fetch_some(tiles: Sequence[Ptr], ahead: Var, limit: Val, n_bytes: int) -> None:
@@ -96,7 +97,7 @@ def _fetch_some(tiles: Sequence[Ptr], ahead: Var, limit: Val, n_bytes: int) -> N
     ahead.v += n_bytes
 
 
-def _multiply(product: Product, inputs: Ptr, sums: Ptr, n_tokens: int) -> None:
+def _multiply(product: Product, inputs: Ptr, sums: Ptr, n_tokens: int, turn: Turn) -> None:
     """As many rows at once as the registers hold sums for."""
     rows = range(0, ITEM_ROWS, target().lanes)
     at_once = 1 << max(1, product.vectors_for(n_tokens)).bit_length() - 1
@@ -105,4 +106,5 @@ def _multiply(product: Product, inputs: Ptr, sums: Ptr, n_tokens: int) -> None:
             [inputs + token * product.input.chunk_bytes for token in range(n_tokens)],
             [sums + token * ITEM_ROWS for token in range(n_tokens)],
             rows[first : first + at_once],
+            turn,
         )

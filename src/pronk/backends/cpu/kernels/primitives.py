@@ -23,12 +23,14 @@ def dot_pairs(weights: Val, inputs: Val) -> Val:
     return (w & 0xFF) * (x << 8).shift_signed(8) + (w >> 8) * x.shift_signed(8)
 
 
-def add_pairs(halves: Val, factor: int) -> Val:
-    """`factor` times the sum of each two 16-bit lanes, in 32 bits."""
-    if target().dot == "pairs":
-        return intrinsic("llvm.x86.avx2.pmadd.wd", i32[8], halves, const(halves.type, factor))
-    words = halves.view(i32)
-    return ((words << 16).shift_signed(16) + words.shift_signed(16)) * factor
+def dot_halves(x: Val, y: Val) -> Val:
+    """In each 32-bit lane, the dot product of its two signed 16-bit halves."""
+    isa, x, y = target(), x.view(i16), y.view(i16)
+    if isa.family == "x86":
+        name = "llvm.x86.avx2.pmadd.wd" if isa.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return intrinsic(name, i32[isa.lanes], x, y)
+    products = x.to(i32) * y.to(i32)
+    return products.pick(range(0, x.lanes, 2)) + products.pick(range(1, x.lanes, 2))
 
 
 def look_up(table: Sequence[int], codes: Val) -> Val:

@@ -1,16 +1,13 @@
 """Operations on one row at a time. Each can write its result straight into the form that a product reads."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 from typing import NamedTuple
 
 from pronk.backends.common.tiles import STRIP
-from pronk.backends.cpu.kernels.inputs import Input
+from pronk.backends.cpu.kernels.inputs import Input, Reader
 from pronk.jit import Body, Ptr, Val, Var, across, const, exp, f32, fma, i8, i32, i64, kernel, select, spans, sqrt, tanh
 from pronk.model.parts import Activation
-
-Reader = Callable[[Val, int], Val]  # (column, count) -> that many results
 
 
 class Row(NamedTuple):
@@ -102,12 +99,11 @@ def rowwise(step: Step, width: int, parts: int, gathers: bool, form: Input | Non
         row, left = item // parts, item % parts * width
         start = (sources[row].to(i64) if gathers else row) * stride + left
         read = step.open(Row(width, x + start, y + start, gain, bias))
-        for at, n in spans(width, STRIP):
+        for at, n in spans(width, form.block if form else STRIP):
             if form is None:
                 out.view(f32)[row * stride + left + at] = read(at, n)
             else:
-                column = left + at
-                chunk = out + (column // form.columns * capacity + row) * form.chunk_bytes
-                form.write(chunk, column % form.columns // STRIP, read(at, n).padded(STRIP))
+                chunk = out + (at // form.columns * capacity + row) * form.chunk_bytes
+                form.write(chunk + at % form.columns // form.block * form.block_bytes, read, at, n)
 
     return body
