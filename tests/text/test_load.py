@@ -102,6 +102,15 @@ def test_other_sentencepiece_models_are_refused(tmp_path, options, cause):
         from_file(tmp_path / "m")
 
 
+@pytest.mark.parametrize(
+    ("splitter", "cause"), [(tokenizers.pre_tokenizers.Whitespace(), "Whitespace"), (None, "only byte-level")]
+)
+def test_other_json_pipelines_are_refused(tmp_path, splitter, cause):
+    (tmp_path / "t").write_text(small_json(splitter), encoding="utf-8")
+    with pytest.raises(UnsupportedError, match=cause):
+        from_file(tmp_path / "t")
+
+
 def test_unknown_gguf_rules_are_refused_by_name():
     with pytest.raises(UnsupportedError, match="novel"):
         from_gguf(byte_metadata(model="gpt2", pre="novel"), "x")

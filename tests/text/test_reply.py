@@ -32,6 +32,7 @@ def parse(syntax, pieces, thinking=False):
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu', ("", "", [("f", '{"a": "cu')])),
         (LLAMA3, f'{{"name": "f", "parameters": {ARGS}}}', ("", "", [F])),
         (LLAMA3, f'<|python_tag|>{{"type": "function", "name": "f", "parameters": {ARGS}}}', ("", "", [F])),
+        (HERMES, f"<tool_call>[{CALL}, {CALL}]</tool_call>", ("", "", [F, F])),
         (LLAMA3, f"{CALL}; {CALL}", ("", "", [F, F])),
         (MISTRAL_LIST, f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abc123XYZ"}}, {CALL}]', ("", "", [F, F])),
         (MISTRAL, f"So[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[ARGS]{{}}", ("", "So", [F, ("g", "{}")])),

@@ -99,10 +99,12 @@ class Encoder:
         ]
 
     def _model(self, pieces: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.models.BPE:
-        if self._vocabulary.byte_level:
-            return tokenizers.models.BPE(pieces, merges, ignore_merges=self._vocabulary.whole_words)
-        unknown = {"unk_token": self._unknown} if self._unknown in pieces else {}
-        return tokenizers.models.BPE(pieces, merges, byte_fallback=True, fuse_unk=True, **unknown)
+        options: Spec = {"ignore_merges": self._vocabulary.whole_words}
+        if not self._vocabulary.byte_level:
+            options["byte_fallback"] = True
+            if self._unknown in pieces:
+                options |= {"unk_token": self._unknown, "fuse_unk": True}
+        return tokenizers.models.BPE(pieces, merges, **options)
 
     def _chunks(self, text: str) -> Iterator[str]:
         """Cut between words, so that time and memory stay linear where nothing else splits the text."""

@@ -82,18 +82,20 @@ def _steps(spec: Spec | None, key: str) -> list[Spec]:
 
 def _read_pipeline(vocabulary: Vocabulary, spec: Spec) -> None:
     """Take SentencePiece's handling of spaces out of the pipeline: the tokenizer does that for every source."""
-    normalizers, splitters = [], []
+    normalizers, splitters, marks_spaces = [], [], False
     for step in _steps(spec.get("normalizer"), "normalizers"):
         if step == {"type": "Prepend", "prepend": SPACE}:
             vocabulary.prefix = Prefix.ALWAYS
         elif step["type"] in _CHARACTER_NORMALIZERS:
             normalizers.append(step)
-        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
+        elif step == {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
+            marks_spaces = True
+        else:
             raise UnsupportedError(f"{vocabulary.name}: the {step['type']} normalizer is not supported")
     for step in _steps(spec.get("pre_tokenizer"), "pretokenizers"):
         if step["type"] == "Metaspace":
             scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
-            vocabulary.prefix, vocabulary.doubles_space = _PREFIXES[scheme], False
+            vocabulary.prefix, vocabulary.doubles_space, marks_spaces = _PREFIXES[scheme], False, True
             splitters.append(
                 {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "never", "split": step.get("split", True)}
             )
@@ -102,6 +104,8 @@ def _read_pipeline(vocabulary: Vocabulary, spec: Spec) -> None:
             splitters.append(step)
         else:
             raise UnsupportedError(f"{vocabulary.name}: the {step['type']} pre-tokenizer is not supported")
+    if marks_spaces == vocabulary.byte_level:
+        raise UnsupportedError(f"{vocabulary.name}: only byte-level and SentencePiece-style BPE are supported")
     vocabulary.normalizer = {"type": "Sequence", "normalizers": normalizers} if normalizers else None
     vocabulary.pre_tokenizer = {"type": "Sequence", "pretokenizers": splitters} if splitters else None
 

@@ -129,13 +129,13 @@ class ReplyParser:
         before, self._mark = self._n_calls, self._position
         if syntax.name_end:
             yield from self._named_call(syntax)
-        elif not syntax.listed:
-            yield from self._object_call(syntax)
-        elif (yield from self._symbol("[")):
+        elif (yield from self._symbol("[")):  # SmolLM2 lists its calls even between Hermes tags
             yield from self._object_call(syntax)
             while self._n_calls > before and (yield from self._symbol(",")):
                 yield from self._object_call(syntax)
             yield from self._symbol("]")
+        else:
+            yield from self._object_call(syntax)
         if self._mark is not None:
             self._position, self._mark = self._mark, None
             return False

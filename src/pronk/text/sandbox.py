@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -246,11 +246,10 @@ class Template:
             raise OptionError(f"{name} cannot be compiled: {error}", "chat_template") from None
 
     def render(self, variables: dict[str, Any]) -> str:
-        outer = _budget.set(_Budget(variables))
+        context = copy_context()
         try:
-            return self._template.render(variables)
+            context.run(_budget.set, _Budget(variables))
+            return context.run(self._template.render, variables)
         except Exception as error:  # a template can provoke any of Python's errors
             cause = " ".join(str(error)[:500].split())
             raise OptionError(f"{self.name} failed: {cause}", "messages") from error
-        finally:
-            _budget.reset(outer)

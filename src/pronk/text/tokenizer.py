@@ -15,7 +15,7 @@ _END_SPELLINGS = (
     *("<EOT>", "▁<EOT>", "[EOT]"),
 )
 _END_SPELLINGS_IF_SPECIAL = ("</s>", "<eos>", "[EOS]")  # in Qwen and Gemma, </s> is HTML
-_MARKER = re.compile(r"<[|｜].+[|｜]>")  # DeepSeek's turn markers, for one, are not flagged as special
+_MARKER = re.compile(r"<[|｜].+[|｜]>|<start_of_turn>")  # DeepSeek's turn markers, for one, are not flagged as special
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
