@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,14 @@ class RunnerSpec:
     depth: int = 1  # batches of disjoint sequences that may be in flight
     short_context: int | None = None  # LongRoPE: a request longer than this runs wholly with `Chunk.long`
     adapts: bool = False  # it honours `Chunk.adapter`
+
+
+@runtime_checkable
+class Keyed(Protocol):
+    """A `Chunk.adapter` that gives the prefix cache something to hold in its place."""
+
+    def prefix_key(self, end: int) -> Hashable:
+        """Equal keys mean that equal tokens before position `end` leave equal values in the cache."""
 
 
 @dataclass(slots=True)

@@ -20,8 +20,11 @@ class RowGroup:
 
 def adapted_roles(batch: Batch) -> frozenset[str]:
     """Run `adaptable(decoder, these)`, or more roles than these. If there are none, run the plain decoder."""
-    blends = [chunk.adapter for chunk in batch.chunks if isinstance(chunk.adapter, Blend)]
-    return frozenset().union(*(adapter.roles for blend in blends for adapter in blend.adapters))
+    roles: frozenset[str] = frozenset()
+    for chunk in batch.chunks:
+        if isinstance(chunk.adapter, Blend):
+            roles = roles.union(*(adapter.roles for adapter in chunk.adapter.adapters))
+    return roles
 
 
 def group_rows(batch: Batch, kept: bool) -> list[RowGroup]:

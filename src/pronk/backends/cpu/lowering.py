@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pronk.backends.common.graph import Graph, Node
+from pronk.backends.cpu.adapters import AdapterInputs
 from pronk.backends.cpu.buffers import Buffer, CallList, Pool
 from pronk.backends.cpu.cache import LayerCache
-from pronk.backends.cpu.kernels import attention, experts, pages, rope, rowwise
+from pronk.backends.cpu.kernels import attention, experts, low_rank, pages, rope, rowwise
 from pronk.backends.cpu.kernels.embed import embed
 from pronk.backends.cpu.kernels.inputs import Input, input_bytes
 from pronk.backends.cpu.kernels.matmul import GROUP_WORDS, input_for, matmul
+from pronk.backends.cpu.kernels.running_mean import running_mean
 from pronk.backends.cpu.kernels.schedule import MAX_PARTIALS
 from pronk.backends.cpu.kernels.unpack import ITEM_ROWS
 from pronk.backends.cpu.step import Rows, StepInputs
 from pronk.backends.cpu.weights import Weights, vectors
 from pronk.jit import Call, Slot
-from pronk.model.parts import Linear
+from pronk.model.adapters.lora import MAX_BLEND_RANK
+from pronk.model.parts import Linear, Norm
 
 _PRODUCTS = ("linear", "expert_linear")
 
@@ -35,6 +38,8 @@ class Workspace:
     weights: Weights
     caches: dict[int, LayerCache]
     pool: Pool
+    adapters: AdapterInputs
+    watched: dict[Norm, Buffer]  # norms whose results are also written here
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class _Lowering:
     def __init__(self, graph: Graph, space: Workspace, x: Buffer, out: Buffer) -> None:
         self._graph, self._out = graph, out
         self._step, self._weights, self._caches, self._pool = space.step, space.weights, space.caches, space.pool
+        self._adapters, self._watched = space.adapters, space.watched
         self._calls = CallList()
         self._buffers: dict[Node, Buffer] = {graph.input: x}
         self._recipes: dict[Node, _Recipe] = {}
@@ -85,7 +91,8 @@ class _Lowering:
 
     def _place(self, node: Node, rows: Rows, over: Node | None = None) -> Buffer:
         """Where `node` is written: over an operand, if that is offered and nothing reads it later."""
-        if node is self._graph.nodes[-1]:
+        last = self._graph.nodes[-1]
+        if node is last or (last.op == "low_rank" and node is last.inputs[0]):
             buffer = self._out
         elif over and over.uses[-1] is node:
             buffer = self._buffers[over]
@@ -115,7 +122,10 @@ class _Lowering:
     def _norm(self, node: Node) -> None:
         (norm,) = node.settings
         step, parts = rowwise.Normalise(norm.eps, norm.centred, bool(norm.bias)), node.width // norm.gain.n_columns
-        self._offer(node, self._recipe(node, step, gain=vectors([norm.gain]), bias=vectors([norm.bias]), parts=parts))
+        recipe = self._recipe(node, step, gain=vectors([norm.gain]), bias=vectors([norm.bias]), parts=parts)
+        if norm in self._watched:
+            self._cook(recipe, node.width, self._watched[norm].memory, None)
+        self._offer(node, recipe)
 
     def _activate(self, node: Node) -> None:
         self._offer(node, self._recipe(node, rowwise.Activate(*node.settings, gated=len(node.inputs) == 2)))  # type: ignore[misc]
@@ -174,6 +184,23 @@ class _Lowering:
         args = [matrix.address, self._step.tokens, scale, out.memory, out.stride]
         self._calls.add(Call(embed(matrix.format, node.width), args, out.rows.count), [out.memory])
 
+    def _low_rank(self, node: Node) -> None:
+        """Changes the product's result in place."""
+        (linear,), y = node.settings, self._buffers[node.inputs[0]]
+        self._buffers[node] = y
+        terms, site = self._adapters.terms[y.rows], self._adapters.sites[linear.site]
+        inner = self._pool.take((y.rows.capacity * MAX_BLEND_RANK,), np.float32)
+        if len(node.inputs) == 1:
+            args = [terms.words, site, self._step.tokens, linear.weight.n_rows, inner]
+            self._calls.add(Call(low_rank.shrink_tokens(), args, terms.count), [inner])
+        else:
+            x, kernel = self._buffers[node.inputs[1]], low_rank.shrink(linear.weight.n_columns)
+            args = [terms.words, site, x.memory, x.stride, inner]
+            self._calls.add(Call(kernel, args, terms.count, low_rank.RANK_PIECES), [inner])
+        args = [terms.bounds, terms.words, site, inner, vectors([linear.bias]), y.memory, y.stride]
+        n_items = -(-node.width // low_rank.COLUMNS)
+        self._calls.add(Call(low_rank.expand(node.width), args, terms.n_groups, n_items), [y.memory])
+
     # Attention
 
     def _rope(self, node: Node) -> None:
@@ -203,6 +230,13 @@ class _Lowering:
         )
 
     # Experts
+
+    def _running_mean(self, node: Node) -> None:
+        x, cache = self._buffers[node.inputs[0]], self._caches[node.settings[0]]
+        out = self._place(node, x.rows, over=node.inputs[0])
+        kernel = running_mean(node.width, cache.heads.n_kv_heads, cache.heads.size, cache.kv_type)
+        args = [x.memory, out.memory, x.stride, x.rows.count, self._step.rows, self._step.chunks, cache.words]
+        self._calls.add(Call(kernel, args), [out.memory])
 
     def _route(self, node: Node) -> None:
         top_k, renormalise = node.settings

@@ -1,13 +1,18 @@
 """A LoRA adapter as plain data, already fitted to one base model, and what a request chooses of them."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pronk.errors import OptionError
 from pronk.model.parts import Decoder, Linear, Site, rewrite
+
+# In one blend. Back ends size their buffers by these.
+MAX_BLEND_ADAPTERS = 128
+MAX_BLEND_RANK = 16384  # summed over its adapters
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +35,16 @@ class Adapter:
     """It never changes, so a back end may keep a copy for as long as the object lives."""
 
     updates: Mapping[Site, LowRank]
+    identity: object = field(default_factory=object, init=False)  # stands for it without keeping it in memory
 
     @cached_property
     def roles(self) -> frozenset[str]:
         return frozenset(role for role, _ in self.updates)
+
+    @cached_property
+    def rank(self) -> int:
+        """The largest of any update."""
+        return max(len(update.down) for update in self.updates.values())
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,14 @@ class Blend:
 
     adapters: tuple[Adapter, ...]
     weights: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.adapters) > MAX_BLEND_ADAPTERS or sum(each.rank for each in self.adapters) > MAX_BLEND_RANK:
+            limits = f"{MAX_BLEND_ADAPTERS} adapters, with ranks that sum to {MAX_BLEND_RANK:,}"
+            raise OptionError(f"one request can use at most {limits}", "adapter")
+
+    def prefix_key(self, end: int) -> Hashable:
+        return tuple(adapter.identity for adapter in self.adapters), self.weights
 
 
 def adaptable(decoder: Decoder, roles: Collection[str]) -> Decoder:
