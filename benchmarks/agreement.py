@@ -8,6 +8,7 @@ With no arguments it checks the tiny random models of the tests, with transforme
 import sys
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import llama_cpp
@@ -16,6 +17,10 @@ import numpy as np
 from pronk.backends.reference.forward import forward
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
+from pronk.model.parts import rewrite
+from pronk.quant.decode import decode
+from pronk.quant.formats import F32
+from pronk.quant.tensor import Tensor
 from tests.tiny import FAMILIES, tiny_model
 
 N_TOKENS = 80  # past the tiny models' window and unscaled context
@@ -47,11 +52,21 @@ def run_llama_cpp(path, tokens):
     return model.scores[: len(tokens)].copy(), model.tokenize(TEXT.encode(), add_bos=False)
 
 
+def widened(decoder):
+    """In float32, since llama.cpp rounds activations to match narrower weights."""
+
+    @cache  # keeps a tied head tied
+    def widen(tensor):
+        return replace(tensor, format=F32, read=lambda *rows: decode(tensor.read(*rows), tensor.format).view(np.uint8))
+
+    return rewrite(decoder, Tensor, widen)
+
+
 def check(label, source, folder, oracle=None):
     original = open_checkpoint(source)
     if oracle:  # llama.cpp expects the real vocabulary of any model whose name holds "phi3"
         original = replace(original, name="tiny")
-    ignored = write_gguf(original, original.decoder, folder / "model.gguf")
+    ignored = write_gguf(original, widened(original.decoder), folder / "model.gguf")
     written = open_checkpoint(folder / "model.gguf")
     tokens = np.random.default_rng(0).integers(3, written.decoder.vocab_size, N_TOKENS).tolist()
     theirs, their_ids = run_llama_cpp(folder / "model.gguf", tokens)

@@ -130,10 +130,12 @@ class _Parser:
         if not np.array_equal(lengths[starts - 8], ends - starts):
             return []
         lengths[starts - 8] = 0
-        if np.count_nonzero(data[: ends[-1]]) != (ends - starts).sum():
+        keep = data[: ends[-1]] != 0
+        if np.count_nonzero(keep) != (ends - starts).sum():
             return []
-        self.at += int(ends[-1])
-        return buffer[8 : ends[-1]].decode("utf-8", "replace").split("\0" * 8)
+        keep[starts[1:] - 1] = True  # one zero between texts
+        self.at += len(keep)
+        return data[: len(keep)][keep].tobytes().decode("utf-8", "replace").split("\0")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))

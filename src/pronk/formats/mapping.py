@@ -15,7 +15,7 @@ from pronk.quant.formats import WeightFormat
 from pronk.quant.tensor import Tensor
 
 _MADV_POPULATE_READ = 22  # Linux 5.14; Python has no name for it
-_SMALL_BYTES = 1 << 16  # not worth a system call, as when one row of an embedding is looked up
+_HUGE_PAGE = 2 << 20  # touching one byte may map this much
 
 
 class MappedFile:
@@ -53,18 +53,17 @@ class MappedFile:
         if self.data.size() < self.size:  # touching the lost pages would be a bus error
             raise self.error("the file was cut short while in use")
         view = np.frombuffer(self.data, np.uint8, n_bytes, offset)
-        if n_bytes >= _SMALL_BYTES:
-            if sys.platform == "linux":
-                self._advise(_MADV_POPULATE_READ, offset, n_bytes)  # one call in place of thousands of faults
-            weakref.finalize(view, self.release, offset, n_bytes)
+        if sys.platform == "linux":  # one call in place of thousands of faults
+            self._advise(_MADV_POPULATE_READ, offset, n_bytes, mmap.PAGESIZE)
+        weakref.finalize(view, self.release, offset, n_bytes).atexit = False
         return view
 
     def release(self, offset: int, n_bytes: int) -> None:
         """Harmless to other views: a dropped page is mapped again when it is next touched."""
         if sys.platform != "win32":  # Windows trims mapped pages by itself
-            self._advise(mmap.MADV_DONTNEED, offset, n_bytes)
+            self._advise(mmap.MADV_DONTNEED, offset, n_bytes, _HUGE_PAGE)
 
-    def _advise(self, advice: int, offset: int, n_bytes: int) -> None:
-        before = offset % mmap.PAGESIZE
-        with suppress(OSError):
-            self.data.madvise(advice, offset - before, before + n_bytes)
+    def _advise(self, advice: int, offset: int, n_bytes: int, unit: int) -> None:
+        start, stop = offset // unit * unit, -(-(offset + n_bytes) // unit) * unit
+        with suppress(OSError, ValueError):  # it is only advice
+            self.data.madvise(advice, start, stop - start)
