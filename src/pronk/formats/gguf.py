@@ -135,7 +135,7 @@ class _Parser:
             return []
         keep[starts[1:] - 1] = True  # one zero between texts
         self.at += len(keep)
-        return data[: len(keep)][keep].tobytes().decode("utf-8", "replace").split("\0")
+        return bytes(data[: len(keep)][keep]).decode("utf-8", "replace").split("\0")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))
