@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pronk.jit.trace import f32, i16, i32, target
 from pronk.jit.values import Operand, Val, const, intrinsic, select, unify
 
+LOG2_E = 1.4426950408889634
+
 
 def fma(x: Operand, y: Operand, z: Operand) -> Val:
     """`x * y + z`, rounded once where the instruction set can."""
@@ -43,13 +45,26 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves no bits for a fraction
 
 def exp(x: Val) -> Val:
     """Within 2 units in the last place. Exactly 1 at 0, exactly 0 below -88, finite above; NaN stays NaN."""
-    x = select(x < -88.0, -88.0, select(x > 88.0, 88.0, x))
-    shifted = fma(x, 1.4426950408889634, _ROUNDER + 127)
+    x = minimum(const(x.type, 88.0), maximum(const(x.type, -88.0), x))
+    shifted = fma(x, LOG2_E, _ROUNDER + 127)
     n = shifted - (_ROUNDER + 127)
-    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))
-    series = const(x.type, 0.00828929059)
-    for coefficient in (0.0418978221, 0.166676521, 0.499991506, 0.999999701, 1.0):
-        series = fma(series, r, coefficient)
+    return _power(shifted, fma(n, 2.12194440e-4, fma(n, -0.693359375, x)), 1.0)
+
+
+def exp2(x: Val) -> Val:
+    """2 ** x, for x that is not positive: like `exp`, and a third cheaper."""
+    x = maximum(const(x.type, -127.0), x)
+    shifted = x + (_ROUNDER + 127)
+    return _power(shifted, x - (shifted - (_ROUNDER + 127)), 1 / LOG2_E)
+
+
+def _power(shifted: Val, rest: Val, unit: float) -> Val:
+    """The power of two whose exponent field is in the low bits of `shifted`, times e ** (rest * unit)."""
+    series = const(rest.type, 0.00828929059 * unit**5)
+    for power, coefficient in zip(
+        range(4, -1, -1), (0.0418978221, 0.166676521, 0.499991506, 0.999999701, 1), strict=True
+    ):
+        series = fma(series, rest, coefficient * unit**power)
     return series * (shifted.view(i32) << 23).view(f32)
 
 

@@ -45,10 +45,10 @@ class Ptr:
     def address(self) -> Val:
         return Val(i64, assign(f"ptrtoint ptr {self.name} to i64"))
 
-    def prefetch(self, offset: Val | int = 0, level: int = 1) -> None:
+    def prefetch(self, offset: Val | int = 0, level: int = 1, to_write: bool = False) -> None:
         """Ask for a line in the cache of this level. Any address is safe."""
-        read, locality, data = (const(i32, n) for n in (0, 4 - level, 1))
-        void_intrinsic("llvm.prefetch.p0", Val(_ADDRESS, (self + offset).name), read, locality, data)
+        intent, locality, data = (const(i32, n) for n in (to_write, 4 - level, 1))
+        void_intrinsic("llvm.prefetch.p0", Val(_ADDRESS, (self + offset).name), intent, locality, data)
 
     def atomic(self, operation: str, value: Operand) -> Val:
         """Apply LLVM's `add`, `sub`, `xchg`, `max`... and return the old value."""

@@ -3,6 +3,7 @@
 Each span of positions gives each query a summary: its largest score, the sum of its weights, and its weighted
 values. Summaries are folded together in order, by one task or, if the work was split, by `merge`: the same bits.
 The queries of a task (its tokens, times the heads that share a KV head) are taken in tiles that share each read.
+Scores are kept in units that make a weight a power of two.
 """
 
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ from pronk.backends.cpu.kernels.float_product import add_outer_product, sum_regi
 from pronk.backends.cpu.kernels.pages import HeadPages
 from pronk.backends.cpu.kernels.schedule import SPAN
 from pronk.jit import (
-    Body, Ptr, Val, Var, across, const, exp, f32, fma, i32, i64, kernel, lane_numbers, loop, maximum, minimum,
+    Body, Ptr, Val, Var, across, const, f32, fma, i32, i64, kernel, lane_numbers, loop, maximum, minimum,
     scratch, select, spans, tanh, target, when,
 )  # fmt: skip
+from pronk.jit.maths import LOG2_E, exp2
 from pronk.model.parts import Heads
 from pronk.model.runner import PAGE_SIZE
 
@@ -59,7 +61,7 @@ def attend(heads: Heads, kv_type: KvType) -> Body:
             with loop(0, count) as n:
                 _clear(summaries + n * floats, heads.size)
                 for at, lanes in spans(heads.size, target().lanes):
-                    queries[n * heads.size + at] = q.load(offset_of(block + n) + at, lanes) * heads.scale
+                    queries[n * heads.size + at] = q.load(offset_of(block + n) + at, lanes) * (heads.scale * LOG2_E)
             with loop(task[schedule.FIRST_SPAN], task[schedule.END_SPAN]) as span, loop(0, count, _TILE_QUERIES) as n:
                 in_tile, step = minimum(count - n, _TILE_QUERIES), gcd(sharing, _TILE_QUERIES)
                 for size in range(step, _TILE_QUERIES + 1, step):
@@ -103,7 +105,7 @@ def _clear(summary: Ptr, size: int) -> None:
 def _fold(summary: Ptr, later: Ptr, size: int) -> None:
     tops = summary.load(_TOP, 1).pick([0, 1], later.load(_TOP, 1))
     top = maximum(tops[0], tops[1])
-    shares = exp(tops - top)
+    shares = exp2(tops - top)
     summary[_TOP], summary[_TOTAL] = top, fma(later[_TOTAL], shares[1], summary[_TOTAL] * shares[0])
     for at, n in spans(size, target().lanes):
         summary[_MIXED + at] = fma(later.load(_MIXED + at, n), shares[1], summary.load(_MIXED + at, n) * shares[0])
@@ -132,7 +134,9 @@ class _Work:
         high = select(high > low, high, span_start)
         first_page = select(high > low, low & -PAGE_SIZE, span_start)
         with loop(first_page, high, PAGE_SIZE) as page:
-            self._score_page(queries, len(positions), page, self.scores + (page - span_start))
+            self._score_page(
+                queries, len(positions), page, minimum(page + PAGE_SIZE, high - 1), self.scores + (page - span_start)
+            )
         position_of = scratch(i64, len(positions))
         for i, position in enumerate(positions):
             position_of[i] = position
@@ -141,14 +145,17 @@ class _Work:
             self._weigh(self.scores + (i * SPAN - span_start), position_of[i], first_page, high, summary)
         self._mix(len(positions), self.scores + (0 - span_start), first_page, low, high)
 
-    def _score_page(self, queries: Ptr, n_queries: int, page: Val, scores: Ptr) -> None:
+    def _score_page(self, queries: Ptr, n_queries: int, page: Val, following: Val, scores: Ptr) -> None:
         lanes, size, keys = target().lanes, self.heads.size, self.pages.keys(page)
+        next_keys = self.pages.keys(following)
         at_once = min(PAGE_SIZE, lanes << (sum_registers() // n_queries).bit_length() - 1)
         with loop(0, PAGE_SIZE, at_once) as left:
             sums = [[Var(const(f32[lanes], 0)) for _ in range(at_once // lanes)] for _ in range(n_queries)]
             unroll = gcd(size, 2)
             with loop(0, size, unroll) as first:
                 for d in range(unroll):
+                    next_keys.prefetch((first + d) * PAGE_SIZE + left)  # pages are too short for the processor to guess
+                    self.pages.values(keys).prefetch((first + d) * PAGE_SIZE + left, level=2)
                     factors, row = queries + (first + d), keys + ((first + d) * PAGE_SIZE + left)
                     add_outer_product(sums, lambda i: factors[i * size], lambda j: row.load(j * lanes, lanes).to(f32))  # noqa: B023
             for i, of_query in enumerate(sums):
@@ -160,17 +167,20 @@ class _Work:
 
     def _weigh(self, scores: Ptr, position: Val, start: Val, stop: Val, summary: Ptr) -> None:
         """`scores` is indexed by position."""
-        lanes, cap = 2 * target().lanes, self.heads.softcap
+        lanes, window, cap = 2 * target().lanes, self.heads.window, (self.heads.softcap or 0) * LOG2_E
         top, total = Var(const(f32[lanes], _UNSEEN)), Var(const(f32[lanes], 0))
         with loop(start, stop, lanes) as at:
-            score = tanh(scores.load(at, lanes) * (1 / cap)) * cap if cap else scores.load(at, lanes)
-            distance = (position - at).to(i32) - lane_numbers(lanes)
-            seen = (distance >= 0) & (distance < self.heads.window) if self.heads.window else distance >= 0
-            score = select(seen, score, -3e38)  # so far below _UNSEEN that its weight is zero even if nothing is seen
-            scores[at], top.v = score, maximum(score, top.v)
+            if cap:
+                scores[at] = tanh(scores.load(at, lanes) * (1 / cap)) * cap
+            farthest = position - at
+            with when((farthest < lanes - 1) | (farthest >= window) if window else farthest < lanes - 1):
+                distance = farthest.to(i32) - lane_numbers(lanes)
+                seen = (distance >= 0) & (distance < window) if window else distance >= 0
+                scores[at] = select(seen, scores.load(at, lanes), -3e38)  # weighs nothing even beside _UNSEEN
+            top.v = maximum(scores.load(at, lanes), top.v)
         peak = across(maximum, top.v)
         with loop(start, stop, lanes) as at:
-            weight = exp(scores.load(at, lanes) - peak)
+            weight = exp2(scores.load(at, lanes) - peak)
             total.v += weight
             if self.pages.kv_type is KvType.Q8:
                 weight *= self.pages.scales(self.pages.keys(at)).load(PAGE_SIZE + at % PAGE_SIZE, lanes)

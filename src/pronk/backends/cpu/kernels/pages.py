@@ -7,8 +7,27 @@ then values as [positions, size]; then, if they are bytes, a float32 scale for e
 from dataclasses import dataclass
 
 from pronk.backends.common.settings import KvType
-from pronk.backends.cpu.kernels.schedule import CHUNK, POSITION, ROW_WORDS
-from pronk.jit import Body, Ptr, Type, Val, Var, across, const, f16, f32, i8, i32, i64, kernel, maximum, minimum, spans
+from pronk.backends.cpu.kernels.schedule import CHUNK, N_TOKENS, POSITION, ROW_WORDS, START
+from pronk.jit import (
+    Body,
+    Ptr,
+    Type,
+    Val,
+    Var,
+    across,
+    const,
+    f16,
+    f32,
+    i8,
+    i32,
+    i64,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    spans,
+    when,
+)
 from pronk.jit.maths import round_to_int
 from pronk.model.runner import PAGE_SIZE
 
@@ -51,28 +70,37 @@ class HeadPages:
 
 @kernel(f32.ptr, f32.ptr, i64, i32.ptr, i64.ptr, i64.ptr)
 def remember(n_kv_heads: int, size: int, kv_type: KvType) -> Body:
-    """An item is one KV head of one row."""
+    """An item is one KV head of one row, but a page's first row does all its rows: threads must not share its lines."""
 
     def body(item: Val, k: Ptr, v: Ptr, stride: Val, rows: Ptr, chunks: Ptr, cache: Ptr) -> None:
         row, head = item // n_kv_heads, item % n_kv_heads
-        pages = HeadPages.of(kv_type, size, cache, chunks + rows[row * ROW_WORDS + CHUNK], head)
-        position = rows[row * ROW_WORDS + POSITION].to(i64)
-        keys, within = pages.keys(position), position % PAGE_SIZE
-        for is_value, source in enumerate((k, v)):
-            x = source + (row * stride + head * size)
-            if kv_type is KvType.Q8:
-                peak = _largest_magnitude(x, size)
-                pages.scales(keys)[is_value * PAGE_SIZE + within] = peak * (1 / 127)
-            for at, n in spans(size, _LANES):
-                floats = x.load(at, n)
-                stored = (round_to_int(floats * (127.0 / peak)) if kv_type is KvType.Q8 else floats).to(pages.element)
-                if is_value:
-                    pages.values(keys)[within * size + at] = stored
-                else:
-                    for lane in range(n):
-                        keys[(at + lane) * PAGE_SIZE + within] = stored[lane]
+        chunk, position = chunks + rows[row * ROW_WORDS + CHUNK], rows[row * ROW_WORDS + POSITION].to(i64)
+        first = position % PAGE_SIZE
+        with when((first == 0) | (position == chunk[START])):
+            pages = HeadPages.of(kv_type, size, cache, chunk, head)
+            keys = pages.keys(position)
+            with loop(0, PAGE_SIZE * size * kv_type.value_bytes, 64) as line:  # stores would miss one at a time
+                keys.view(i8).prefetch(line, to_write=True)
+            with loop(first, minimum(first + chunk[START] + chunk[N_TOKENS] - position, PAGE_SIZE)) as within:
+                at = (row + within - first) * stride + head * size
+                _write(pages, keys, within, k + at, is_value=False)
+                _write(pages, keys, within, v + at, is_value=True)
 
     return body
+
+
+def _write(pages: HeadPages, keys: Ptr, within: Val, x: Ptr, is_value: bool) -> None:
+    in_bytes = pages.kv_type is KvType.Q8
+    if in_bytes:
+        peak = _largest_magnitude(x, pages.size)
+        pages.scales(keys)[is_value * PAGE_SIZE + within] = peak * (1 / 127)
+    for at, n in spans(pages.size, _LANES):
+        stored = (round_to_int(x.load(at, n) * (127.0 / peak)) if in_bytes else x.load(at, n)).to(pages.element)
+        if is_value:
+            pages.values(keys)[within * pages.size + at] = stored
+        else:
+            for lane in range(n):
+                keys[(at + lane) * PAGE_SIZE + within] = stored[lane]
 
 
 def _largest_magnitude(x: Ptr, size: int) -> Val:
