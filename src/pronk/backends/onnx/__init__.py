@@ -1,0 +1,1 @@
+"""Run ONNX graphs on ONNX Runtime, and write the decoder as one."""
