@@ -1,0 +1,55 @@
+"""Fill in the middle, for code models."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Unpack
+
+from pronk.engine.request import Options, Request
+from pronk.errors import OptionError
+from pronk.text.infill import Infill
+
+if TYPE_CHECKING:
+    from pronk.engine.handle import Handle
+    from pronk.engine.results import Completion
+    from pronk.text.tokenizer import Tokenizer
+
+_USUAL_MIDDLE_TOKENS = 256
+
+
+def infill_request(
+    tokenizer: Tokenizer,
+    context: int,
+    prefix: str,
+    suffix: str,
+    options: Options,
+    *,
+    middle: str = "",
+    files: Sequence[tuple[str, str]] = (),
+) -> Request:
+    """`middle` is what has been typed so far. Text far from the gap is left out if the context is too small."""
+    for name, text in (("prefix", prefix), ("suffix", suffix)):
+        if not isinstance(text, str):
+            raise OptionError(f"{name} must be text, not {type(text).__name__}", name)
+    infill, wanted = Infill(tokenizer), options.get("max_tokens")
+    room = min(wanted if isinstance(wanted, int) else _USUAL_MIDDLE_TOKENS, context // 2)
+    prompt = infill.encode(prefix, suffix, middle=middle, files=files, limit=context - max(room, 1))
+    return Request(prompt, options | {"stop_token_ids": [*(options.get("stop_token_ids") or ()), *infill.end_ids]})
+
+
+class InfillMethods(ABC):
+    """The part of `Model` that fills in the middle."""
+
+    tokenizer: Tokenizer
+    context: int
+
+    @abstractmethod
+    def submit(self, request: Request) -> Handle: ...
+
+    def infill(
+        self, prefix: str, suffix: str, *, files: Sequence[tuple[str, str]] = (), **options: Unpack[Options]
+    ) -> Completion:
+        """The text between `prefix` and `suffix`. `files` are (name, text) pairs that the model sees first."""
+        with self.submit(infill_request(self.tokenizer, self.context, prefix, suffix, options, files=files)) as handle:
+            return handle.results()[0]
