@@ -44,7 +44,18 @@ def _byte_shuffle(name, n_bytes):
     return "\n".join([*lines, f"ret {vector} %r{n_bytes}", "}"])
 
 
+def _multiply_halves(name):
+    lines = [f"define internal <16 x i32> @{name}(<32 x i16> %a, <32 x i16> %b) {{"]
+    lines += [f"%{x}2 = sext <32 x i16> %{x} to <32 x i32>" for x in "ab"]
+    lines.append("%p = mul <32 x i32> %a2, %b2")
+    for n in range(2):
+        picks = ", ".join(f"i32 {2 * lane + n}" for lane in range(16))
+        lines.append(f"%q{n} = shufflevector <32 x i32> %p, <32 x i32> poison, <16 x i32> <{picks}>")
+    return "\n".join([*lines, "%s = add <16 x i32> %q0, %q1", "ret <16 x i32> %s", "}"])
+
+
 _STAND_INS = {
+    "x86.avx512.pmaddw.d.512": _multiply_halves,
     "x86.avx512.vpdpbusd.512": lambda name: _dot_product(name, 16, "zext"),
     "x86.avx512.vpdpbusd.256": lambda name: _dot_product(name, 8, "zext"),
     "x86.avx512.pshuf.b.512": lambda name: _byte_shuffle(name, 64),
