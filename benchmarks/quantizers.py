@@ -30,8 +30,9 @@ from pronk.quant.tensor import Tensor
 from tests.shared import data, smollm2
 
 LAYERS = (3, 9, 15, 21, 27)  # each is one round of timing
-CHUNK, N_CHUNKS = 512, 4
-USUAL_MIXES = "q8_0 q6_k q5_k_m q5_1 q5_0 q4_k_m q4_1 q4_0 iq4_nl iq4_xs q3_k_m q2_k q4_k_m+i q4_0+i q2_k+i"
+PASSAGE_TOKENS, N_PASSAGES = 96, 16  # KL varies far more between articles than within one
+CALIBRATION_TOKENS = 512
+USUAL_MIXES = "q8_0 q6_k q5_k_m q5_1 q5_0 q4_k_m q4_1 q4_0 iq4_nl iq4_xs q3_k_m q2_k q4_k_m+i q4_0+i"
 
 ggml = ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*"))))
 
@@ -58,9 +59,11 @@ def timed(function, *args):
     return function(*args), time.perf_counter() - start
 
 
-def token_chunks(checkpoint, text, count):
-    ids = checkpoint.load_tokenizer().encode(data(f"text/{text}").read_text(encoding="utf-8")[: 8 * CHUNK * count])
-    return [ids[n * CHUNK : (n + 1) * CHUNK] for n in range(count)]
+def passages(checkpoint, name, count, n_tokens):
+    """Spread evenly over the text."""
+    text, tokenizer = data(f"text/{name}").read_text(encoding="utf-8"), checkpoint.load_tokenizer()
+    starts = (text.index(" ", n * len(text) // count) for n in range(count))
+    return [tokenizer.encode(text[start : start + 10 * n_tokens])[:n_tokens] for start in starts]
 
 
 def measure_importance(checkpoint):
@@ -72,7 +75,7 @@ def measure_importance(checkpoint):
         return multiply(ops, x, linear)
 
     with mock.patch.object(NumpyOps, "linear", record):
-        forward(checkpoint.decoder, token_chunks(checkpoint, "tinyshakespeare-300k.txt", 1)[0])
+        forward(checkpoint.decoder, passages(checkpoint, "tinyshakespeare-300k.txt", 1, CALIBRATION_TOKENS)[0])
     return importance
 
 
@@ -134,10 +137,9 @@ def pronk_quantize(source, target, mix, importance):
     write_gguf(checkpoint, quantize(checkpoint.decoder, to=mix.name, importance=importance, threads=1), target)
 
 
-def log_probabilities(path, chunks, **options):
-    """Of the second half of each chunk, as llama.cpp's perplexity tool scores."""
-    model = pronk.load(path, threads=1, context=CHUNK, progress=False, **options)
-    logits = np.concatenate([model.logits(chunk)[CHUNK // 2 :] for chunk in chunks])
+def log_probabilities(path, chunks):
+    model = pronk.load(path, threads=1, progress=False)
+    logits = np.concatenate([model.logits(chunk) for chunk in chunks])
     logits -= logits.max(-1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
@@ -151,7 +153,7 @@ def fallback_share(decoder, mix, importance):
 def models(checkpoint, *names):
     silence = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(silence, None)
-    names, chunks = names or USUAL_MIXES.split(), token_chunks(checkpoint, "wiki.test.raw", N_CHUNKS)
+    names, chunks = names or USUAL_MIXES.split(), passages(checkpoint, "wiki.test.raw", N_PASSAGES, PASSAGE_TOKENS)
     measured = measure_importance(checkpoint) if any("+" in name for name in names) else {}
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "source.gguf"), Path(folder, "target.gguf")
@@ -159,18 +161,16 @@ def models(checkpoint, *names):
         truth = log_probabilities(target, chunks)
         probabilities = np.exp(truth)
         write_gguf(checkpoint, checkpoint.decoder, source)
-        print("| Mix | Fallbacks | llama.cpp: MB | KL | CPU s | pronk: MB | KL | CPU s | KL, relative |")
-        print("|---" * 9 + "|")
+        print("| Mix | Fallbacks | llama.cpp: MB | KL | pronk: MB | KL | KL, relative |")
+        print("|---" * 7 + "|")
         for name in names:
             mix, importance = find_mix(name.removesuffix("+i")), measured if name.endswith("+i") else {}
             cells, divergences = [name, f"{fallback_share(checkpoint.decoder, mix, importance):.0%}"], []
             for make in (llama_cpp_quantize, pronk_quantize):
                 target.unlink()
-                start = time.process_time()
                 make(source, target, mix, importance)
-                seconds = time.process_time() - start
                 divergences.append(np.vecdot(probabilities, truth - log_probabilities(target, chunks)).mean())
-                cells += [f"{target.stat().st_size / 1e6:.1f}", f"{divergences[-1]:.4f}", f"{seconds:.1f}"]
+                cells += [f"{target.stat().st_size / 1e6:.1f}", f"{divergences[-1]:.4f}"]
             print(f"| {' | '.join(cells)} | {divergences[1] / divergences[0]:.2f} |", flush=True)
 
 
