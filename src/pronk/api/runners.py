@@ -1,7 +1,7 @@
 """Choose a back end and build its Runner."""
 
 from pronk.api.options import LoadOptions
-from pronk.api.progress import byte_progress
+from pronk.api.progress import slow_progress
 from pronk.backends.common.settings import KvType, Settings
 from pronk.errors import OptionError
 from pronk.model.parts import Decoder
@@ -18,7 +18,9 @@ def settings_from(options: LoadOptions, decoder: Decoder) -> Settings:
             raise OptionError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}", name)
     context = options.get("context")
     if context and context > decoder.context:
-        raise OptionError(f"context {context:,} is more than the {decoder.context:,} that the model is made for", "context")
+        raise OptionError(
+            f"context {context:,} is more than the {decoder.context:,} that the model is made for", "context"
+        )
     return Settings(context, options.get("threads"), _kv_type(options.get("kv_type")), options.get("cache_tokens"))
 
 
@@ -41,5 +43,5 @@ def make_runner(decoder: Decoder, settings: Settings, options: LoadOptions, prog
         raise OptionError(f"device must be auto, cpu or reference, not {device!r}", "device")
     from pronk.backends.cpu.runner import CpuRunner
 
-    with byte_progress("Loading", progress) as report:
+    with slow_progress("Loading", progress) as report:
         return CpuRunner(decoder, settings, report)

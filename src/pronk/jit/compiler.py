@@ -73,7 +73,9 @@ def _unpack(body: Body, parameters: tuple[Type | PointerTo, ...]) -> None:
 def compile_function(source: Callable[..., object], variant: str, record: Callable[[], None], isa: Isa) -> int:
     """The address of the code that `record` traces. `source` and `variant` name it in the cache."""
     processor = (llvm.get_process_triple(), llvm.get_host_cpu_name(), isa, llvmlite.__version__)
-    key = repr((source.__module__, source.__qualname__, variant, processor, _digest(Path(inspect.getfile(source)))))
+    key = repr(
+        (source.__module__, source.__qualname__, variant, processor, source_digest(Path(inspect.getfile(source))))
+    )
     with _lock:
         if (code := read_object(key)) is None:
             machine = target_machine(isa)
@@ -126,7 +128,7 @@ def _link(code: bytes, isa: Isa) -> int:
 
 
 @cache
-def _digest(path: Path) -> str:
+def source_digest(path: Path) -> str:
     """Covers a source file and all of pronk that it imports."""
     found, waiting = {}, [path]
     while waiting:

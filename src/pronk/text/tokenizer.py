@@ -123,9 +123,9 @@ class Tokenizer:
         stream = self.stream(())
         return "".join([stream.push(self._checked(token), special) for token in ids]) + stream.flush()
 
-    def stream(self, after: Sequence[int] = ()) -> "StreamDecoder":
-        """A decoder for the tokens that follow `after`."""
-        stream = StreamDecoder(self, self._texts)
+    def stream(self, after: Sequence[int] = (), verbatim: bool = False) -> "StreamDecoder":
+        """A decoder for the tokens that follow `after`. If `verbatim`, a dummy space at the start is kept."""
+        stream = StreamDecoder(self, self._texts, verbatim)
         for token in after[-3:]:  # enough to hold an unfinished character
             stream.push(token)
         return stream
@@ -151,11 +151,11 @@ class Tokenizer:
 class StreamDecoder:
     """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, texts: dict[int, str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, texts: dict[int, str], verbatim: bool) -> None:
         self._tokenizer = tokenizer
         self._texts = texts
         self._pending = b""
-        self._has_dummy_space = tokenizer.vocabulary.prefix is not Prefix.NEVER
+        self._has_dummy_space = tokenizer.vocabulary.prefix is not Prefix.NEVER and not verbatim
         self._at_start = self._has_dummy_space
 
     def push(self, token: int, special: bool = False) -> str:

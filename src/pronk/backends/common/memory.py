@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import sys
 from contextlib import suppress
 from functools import cache
@@ -12,11 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pronk.errors import DeviceError
+from pronk.errors import DeviceError, OptionError
 from pronk.jit import address_of
 from pronk.jit.cores import control_groups
 
 _HUGE_PAGE = 2 << 20
+_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: object, option: str) -> int:
+    """Bytes, from a number of them or from text such as 600MB or 1.5GiB."""
+    if not (match := _SIZE.fullmatch(str(size))) or not float(match[1]):
+        raise OptionError(f"{option} must be a size such as 600MB or 2GiB, not {size!r}", option)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
 
 
 @cache

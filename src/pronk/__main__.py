@@ -1,0 +1,5 @@
+import sys
+
+from pronk.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What `import pronk` shows."""

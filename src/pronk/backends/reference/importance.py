@@ -1,0 +1,51 @@
+"""Measure how much each column of each matrix matters, by running calibration text."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from pronk.backends.reference.ops import Floats, History, NumpyOps
+from pronk.model import decoder as steps
+from pronk.model.parts import Decoder, Linear
+from pronk.model.quantize import Importance, Place, place
+from pronk.quant.tensor import Tensor
+
+
+def measure_importance(decoder: Decoder, texts: Sequence[Sequence[int]], progress: Callable[[], object]) -> Importance:
+    """The sum of squares of each input column. All texts pass a layer before the next, so only one is ever decoded."""
+    sums: dict[Place, Floats] = defaultdict(lambda: np.zeros(1, np.float32))
+
+    def note(x: Floats, linear: Linear) -> None:
+        sums[place(linear)] = sums[place(linear)] + (x * x).sum(0)
+
+    class Watching(NumpyOps):
+        def linear(self, x: Floats, linear: Linear) -> Floats:
+            note(x, linear)
+            return super().linear(x, linear)
+
+    floats = cache(Tensor.to_floats)
+
+    def start(tokens):
+        positions = np.arange(len(tokens))
+        return Watching(
+            np.array(tokens),
+            positions,
+            np.full(len(tokens), False),
+            positions,
+            lambda layer, keys, values: [History(slice(None), positions, keys, values)],
+            lambda layer, x: x.cumsum(0),
+            floats,
+        )
+
+    passes = [start(tokens) for tokens in texts]
+    states = [steps.embed(ops, decoder) for ops in passes]
+    for index in range(len(decoder.layers)):
+        for n, ops in enumerate(passes):
+            states[n] = steps.run_layer(ops, decoder, index, states[n])
+            progress()
+        floats.cache_clear()
+    for ops, state in zip(passes, states, strict=True):
+        note(steps.final_hidden(ops, decoder, state), decoder.head)
+    return dict(sums)

@@ -1,0 +1,1 @@
+"""Requests become steps: scheduling, KV pages, sampling and speculation, over any Runner."""
