@@ -55,8 +55,7 @@ def test_narrow_weights_match_the_reference_with_the_same_weights(
         )
     runner = open_runner(check(exported(path, split, weights)), memory_limit=memory_limit)
     error = stepwise_logits(runner, TOKENS) - forward(decoder, TOKENS).logits
-    # ONNX Runtime rounds activations to 8 bits only for weights that it has packed. Logits are about 1.
-    assert error.std() < (0.004 if not form else 1e-4 if memory_limit else 0.04)
+    assert error.std() < (0.04 if form else 0.004)  # of logits near 1; ONNX Runtime rounds activations to 8 bits
 
 
 def test_rows_that_are_not_whole_blocks_are_quantized_too():

@@ -134,7 +134,8 @@ def _graph_names(where: str, names: list[str]) -> list[str]:
 
 def _choose_downloads(repo: str, files: list[str], selector: str | None) -> list[str]:
     """The graphs first, then their external data and the small files."""
-    graphs = _graphs_under(files, selector or ".")
+    if not (graphs := _graphs_under(files, selector or ".")):
+        raise ModelFileError(f"{repo}: has no ONNX graph" + (f" at {selector}" if selector else ""))
     folder = PurePosixPath(_graph_folder(repo, graphs))
     names = _graph_names(repo, [PurePosixPath(name).name for name in graphs if _parents(name)[0] == folder])
     stems = tuple(str(folder / name) for name in names)

@@ -1,13 +1,16 @@
 """Run a split model's graphs within a memory limit.
 
-Creating a session costs far more than reading its file, and holds several copies of it at once. So here every session
-stays open with its weights turned into inputs, and to load a graph is to read those into one reused buffer.
+Creating a session costs far more than reading its file, and holds several copies of it at once. So a float graph's
+session stays open with its weights turned into inputs, and to load it is to read those into one reused buffer.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,10 @@ from pronk.errors import DeviceError
 Arrays = dict[str, NDArray[Any]]
 Call = Callable[[Arrays, list[str]], list[NDArray[Any]]]  # from inputs and the names of outputs to those
 
+LOADING_COPIES = 3  # of a graph's weights, while ONNX Runtime parses and repacks them
 _SLICE_VALUES = 1 << 22  # of the head at a time
 _ALIGNMENT = 64
+_PACKED_COPIES = 1.5  # with sums for each block, and what the allocator keeps back
 _ELEMENTWISE = ("Cast", "Constant", "Div", "Identity", "Mul", "Squeeze", "Tanh", "Unsqueeze")
 
 
@@ -42,9 +47,8 @@ class Graph:
 
     def __init__(self, outline: Outline, runtime: Runtime) -> None:
         self.outline, self.n_bytes = outline, outline.n_bytes
-        self.held: Arrays | None = None  # the weights, while they stay loaded
         self.buffer_bytes = sum(_aligned(weight.n_bytes) for weight in outline.weights.values())
-        self.scratch_bytes = sum(_widened_bytes(outline))
+        self.kept_bytes, self.scratch_bytes = self.buffer_bytes, sum(_widened_bytes(outline))
         model = onnx.ModelProto()
         model.CopyFrom(outline.model)
         inputs = list(outline.inputs.values())
@@ -61,15 +65,43 @@ class Graph:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         self._session = runtime.open(outline.path, options, model.SerializeToString())
 
-    def load(self, buffer: NDArray[np.uint8]) -> Arrays:
-        weights = _carve(buffer, self.outline.weights)
+    def load(self, buffer: NDArray[np.uint8] | None) -> Call:
+        """Into the shared buffer, or else into memory that goes when the result does."""
+        weights = _carve(reserve((self.kept_bytes,), np.uint8) if buffer is None else buffer, self.outline.weights)
         for name, array in weights.items():
             self.outline.weights[name].read_into(array)
-        return weights
+        return lambda inputs, outputs: self.run(inputs | weights, outputs)
 
     def run(self, inputs: Arrays, outputs: list[str]) -> list[NDArray[Any]]:
         with blaming(self.outline.path):
             return [array.copy() for array in self._session.run(outputs, inputs)]  # lest they fragment the arena
+
+
+class PackedGraph:
+    """A graph with quantized weights. Their products are fast only in a session that has repacked them as constants."""
+
+    buffer_bytes = 0
+
+    def __init__(self, outline: Outline, runtime: Runtime) -> None:
+        self._path, self._runtime, self.n_bytes = outline.path, runtime, outline.n_bytes
+        self.kept_bytes = int(_PACKED_COPIES * self.n_bytes)
+        self.scratch_bytes = self.kept_bytes + LOADING_COPIES * self.n_bytes
+
+    def load(self, buffer: NDArray[np.uint8] | None) -> Call:
+        _return_freed_memory()
+        options = self._runtime.options(takes_turns=True)
+        options.enable_cpu_mem_arena = False
+        return open_graph(self._path, self._runtime, options)
+
+
+def open_graph(path: Path, runtime: Runtime, options: Any) -> Call:
+    session = runtime.open(path, options)
+
+    def call(inputs: Arrays, outputs: list[str]) -> list[NDArray[Any]]:
+        with blaming(path):
+            return list(session.run(outputs, inputs))
+
+    return call
 
 
 class Pool:
@@ -82,16 +114,15 @@ class Pool:
         self._limit_bytes = limit_bytes
         self._tables = outlines[0].weights if _only_gathers(outlines[0]) else None
         self._head, self._head_axes = outlines[-1], _vocabulary_axes(outlines[-1])
-        self._graphs = [
-            Graph(_any_rows(outlines[0]) if self._tables else outlines[0], runtime),
-            *(Graph(outline, runtime) for outline in outlines[1:-1]),
-            Graph(_slice_of(self._head, self._head_axes) if self._head_axes else self._head, runtime),
-        ]
+        self._first = Graph(_any_rows(outlines[0]) if self._tables else outlines[0], runtime)
+        self._last = Graph(_slice_of(self._head, self._head_axes) if self._head_axes else self._head, runtime)
+        middle = [(PackedGraph if _is_quantized(outline) else Graph)(outline, runtime) for outline in outlines[1:-1]]
+        self._graphs: list[Graph | PackedGraph] = [self._first, *middle, self._last]
         self._keepable = self._graphs[bool(self._tables) : len(outlines) - bool(self._head_axes)]
         buffer_bytes = max(graph.buffer_bytes for graph in self._graphs)
         self._fixed_bytes = other_bytes + buffer_bytes + max(graph.scratch_bytes for graph in self._graphs)
         self._fixed_bytes += sum(2 * outline.model.ByteSize() for outline in outlines)
-        self._kept: set[Graph] = set()
+        self._kept: dict[Graph | PackedGraph, Call | None] = {}  # None until its first use
         self.make_room(0)
         self._buffer = reserve((buffer_bytes,), np.uint8)
 
@@ -100,27 +131,26 @@ class Pool:
         if (room := self._limit_bytes - self._fixed_bytes - n_bytes) < 0:
             needs = f"{'with these sequences ' if n_bytes else ''}needs {-((room - self._limit_bytes) // 10**6):,} MB"
             raise DeviceError(f"memory_limit is {self._limit_bytes // 10**6:,} MB, but this model {needs}")
-        self._kept = set()
         for graph in self._keepable:
-            if graph.buffer_bytes <= room:
-                room -= graph.buffer_bytes
-                self._kept.add(graph)
+            if graph.kept_bytes <= room:
+                room -= graph.kept_bytes
+                self._kept.setdefault(graph, None)
             else:
-                graph.held = None
+                self._kept.pop(graph, None)
 
     def open(self, index: int) -> Call:
         """Good until the next call."""
         graph = self._graphs[index]
-        if graph is self._graphs[0] and self._tables:
+        if graph is self._first and self._tables:
             return self._look_up
-        if graph is self._graphs[-1] and self._head_axes:
+        if graph is self._last and self._head_axes:
             return self._score
-        if (weights := graph.held) is None:
-            kept = graph in self._kept
-            weights = graph.load(reserve((graph.buffer_bytes,), np.uint8) if kept else self._buffer)
-            graph.held = weights if kept else None
+        if (call := self._kept.get(graph)) is None:
+            call = graph.load(None if graph in self._kept else self._buffer)
             self.bytes_loaded += graph.n_bytes
-        return lambda inputs, outputs: graph.run(inputs | weights, outputs)
+            if graph in self._kept:
+                self._kept[graph] = call
+        return call
 
     def _look_up(self, inputs: Arrays, outputs: list[str]) -> list[NDArray[Any]]:
         """Run the embedding on tables of just these tokens' rows."""
@@ -131,11 +161,11 @@ class Pool:
             for index, token in enumerate(tokens.ravel().tolist()):
                 table.read_into(rows[index : index + 1], 0, token)
             self.bytes_loaded += rows.nbytes
-        return self._graphs[0].run(feeds, outputs)
+        return self._first.run(feeds, outputs)
 
     def _score(self, inputs: Arrays, outputs: list[str]) -> list[NDArray[Any]]:
         """Run the head on a slice of the vocabulary at a time: it is often the largest graph by far."""
-        graph, axes = self._graphs[-1], self._head_axes
+        graph, axes = self._last, self._head_axes
         vocab_size, step = _extent(self._head, axes), _extent(graph.outline, axes)
         weights, parts = _carve(self._buffer, graph.outline.weights), []
         for wanted in range(0, vocab_size, step):
@@ -144,6 +174,7 @@ class Pool:
                 self._head.weights[name].read_into(array, axes[name], start)
             self.bytes_loaded += graph.n_bytes
             parts.append(graph.run(inputs | weights, outputs)[0][..., wanted - start :])
+            _return_freed_memory()
         return [np.concatenate(parts, axis=-1)]
 
 
@@ -152,6 +183,12 @@ def _share_an_arena() -> None:
     """With one each, every session would keep the scratch memory of its last run."""
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 1 << 16}))
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the large blocks that ONNX Runtime frees, which soon adds up to hundreds of megabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _aligned(n_bytes: int) -> int:
@@ -168,6 +205,10 @@ def _carve(buffer: NDArray[np.uint8], weights: dict[str, Weight]) -> Arrays:
 
 def _uses(outline: Outline) -> Iterator[onnx.NodeProto]:
     return (node for node in outline.model.graph.node if outline.weights.keys() & set(node.input))
+
+
+def _is_quantized(outline: Outline) -> bool:
+    return any(node.op_type == "MatMulNBits" for node in outline.model.graph.node)
 
 
 def _only_gathers(embed: Outline) -> bool:

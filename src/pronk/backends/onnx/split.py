@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pronk.backends.onnx.facts import Facts
 from pronk.backends.onnx.layout import LAYER, LAYER_INPUTS, LAYER_OUTPUTS, Layout
 from pronk.backends.onnx.outline import Outline, dtype_of, read_outline, shape_of
-from pronk.backends.onnx.pool import Arrays, Call, Pool
+from pronk.backends.onnx.pool import LOADING_COPIES, Call, Pool, open_graph
 from pronk.backends.onnx.runner import Floats, GraphRunner, Work
-from pronk.backends.onnx.session import Runtime, blaming
+from pronk.backends.onnx.session import Runtime
 from pronk.errors import ModelFileError
 from pronk.model.runner import RunnerSpec
 
@@ -20,7 +20,6 @@ _NORM, _HEAD = -2, -1
 _STEP_TOKENS, _STEP_OUTPUTS = 128, 16
 _PROCESS_BYTES = 190_000_000  # Python, its libraries, the sampler's compiler and the sessions
 _BYTES_PER_PIECE = 600  # of the tokenizer
-_LOADING_COPIES = 3  # of one graph's weights, while ONNX Runtime parses and repacks them
 
 
 class Parts:
@@ -72,7 +71,7 @@ class SplitRunner(GraphRunner):
         if memory_limit is not None and memory_limit < other_bytes + self._unpooled_bytes():
             self.pool = Pool(parts.outlines, runtime, memory_limit, other_bytes)
         else:
-            self._sessions = [runtime.open(path, runtime.options(takes_turns=True)) for path in layout.graphs]
+            self._calls = [open_graph(path, runtime, runtime.options(takes_turns=True)) for path in layout.graphs]
 
     def _unpooled_bytes(self) -> int:
         """Ordinary sessions, which are faster, with a cache of the full context. They widen float16 weights."""
@@ -81,7 +80,7 @@ class SplitRunner(GraphRunner):
             for outline in self._parts.outlines
         ]
         scratch = self._parts.n_layers * self._step_bytes(self.spec.max_tokens, self.spec.context)
-        return sum(sizes) + _LOADING_COPIES * max(sizes) + self.spec.context * self._position_bytes + scratch
+        return sum(sizes) + LOADING_COPIES * max(sizes) + self.spec.context * self._position_bytes + scratch
 
     def _step_bytes(self, n_tokens: int, n_positions: int) -> int:
         """A generous guess at one layer's activations: its scores, repeated keys and values, and inner rows."""
@@ -104,6 +103,7 @@ class SplitRunner(GraphRunner):
                 pasts = [past[:, :, : work.start] for past in work.cache.tensors.get(layer, (empty, empty))]
                 inputs = dict(zip(LAYER_INPUTS, [states[index], *layer_inputs[index], *pasts], strict=True))
                 states[index], *work.cache.tensors[layer] = call(inputs, LAYER_OUTPUTS)
+            del call  # before the next graph loads
         rows = np.concatenate([state[:, work.wanted] for state, work in zip(states, works, strict=True)], axis=1)
         if not rows.size:
             return []
@@ -117,14 +117,6 @@ class SplitRunner(GraphRunner):
         return np.where(hidden, np.finfo(dtype).min, dtype.type(0))[None, None], positions[None]
 
     def _open(self, index: int) -> Call:
-        pooled, dtypes = self.pool.open(index) if self.pool else None, self._parts.dtypes[index]
-
-        def call(inputs: Arrays, outputs: list[str]) -> list[NDArray[Any]]:
-            # ONNX Runtime reads and returns these arrays in place, so only a rewind copies a past.
-            inputs = {name: np.ascontiguousarray(value, dtypes[name]) for name, value in inputs.items()}
-            if pooled:
-                return pooled(inputs, outputs)
-            with blaming(self._parts.outlines[index].path):
-                return list(self._sessions[index].run(outputs, inputs))
-
-        return call
+        call, dtypes = self.pool.open(index) if self.pool else self._calls[index], self._parts.dtypes[index]
+        # ONNX Runtime reads and returns these arrays in place, so only a rewind copies a past.
+        return lambda inputs, outputs: call({n: np.ascontiguousarray(x, dtypes[n]) for n, x in inputs.items()}, outputs)
