@@ -148,7 +148,7 @@ def _mean_inputs(
             inputs = runner.watched(norm)[: ends[-1]]
             total[[chunk.sequence for chunk in chunks]] += np.add.reduceat(inputs, ends[:-1], dtype=np.float64)
         report(int(ends[-1]))
-    return (sums / np.array([len(prompt) for prompt in prompts])[:, None]).astype(np.float32)
+    return np.asarray(sums / [[len(prompt)] for prompt in prompts], np.float32)
 
 
 def _batches(prompts: list[list[int]], runner: CpuRunner) -> Iterator[list[Chunk]]:

@@ -1,5 +1,6 @@
 """The options of `pronk.load`, stated once: each is also a flag of the same name on every command that loads."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypedDict
@@ -17,6 +18,10 @@ class WeightOptions(TypedDict, total=False):
 
     revision: Annotated[str | None, Flag("REF", "a hub model's branch, tag or commit")]
     tokenizer: Annotated[str | Path | None, Flag("SOURCE", "a tokenizer to use in place of the model's own", ("-z",))]
+    merge: Annotated[
+        str | Path | Sequence[str | Path | tuple[str | Path, float]] | None,  # several may each have a weight
+        Flag("SOURCE", "a LoRA adapter to fold into the weights"),
+    ]
     quantize: Annotated[str | None, Flag("TYPE", "quantize while loading: q4_k_m, q8_0, f16...", ("--isq",))]
     topology: Annotated[str | Path | None, Flag("FILE", "YAML that chooses a type or a device for each layer")]
     imatrix: Annotated[str | Path | None, Flag("FILE", "an importance matrix to guide quantizing")]
@@ -32,5 +37,16 @@ class LoadOptions(WeightOptions, total=False):
     kv_type: Annotated[str | None, Flag("TYPE", "f32, f16 or q8 (default: f32 for float32 weights, else f16)")]
     cache_tokens: Annotated[int | None, Flag("N", "tokens that the KV cache holds over all sequences")]
     template: Annotated[str | Path | None, Flag("NAME", "a chat template: a file, llama2, chatml or alpaca")]
+    adapters: Annotated[
+        Mapping[str, str | Path] | None,
+        Flag("NAME=SOURCE", "a LoRA adapter that requests may name; repeatable", ("--adapter",)),
+    ]
+    xlora: Annotated[str | Path | None, Flag("SOURCE", "an X-LoRA: adapters, and a classifier that mixes them")]
+    xlora_order: Annotated[str | Path | None, Flag("FILE", "mistral.rs's ordering file for the X-LoRA")]
+    xlora_freeze: Annotated[
+        int | None,
+        Flag("K", "keep the Kth new token's scalings for the rest of the reply", ("--tgt-non-granular-index",)),
+    ]
+    anymoe: Annotated[str | Path | None, Flag("CONFIG", "a TOML file that makes the model a mixture of fine-tunes")]
     speculate: Annotated[bool, Flag("", "guess ahead from the text so far; the output is the same (default: on)")]
     draft: Annotated[str | Path | None, Flag("MODEL", "a smaller model that guesses ahead")]

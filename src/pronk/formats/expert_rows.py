@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pronk.errors import OptionError
+from pronk.formats.text_file import read_text
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 20  # a title, notes, or Excel's "sep=;"
-_WHOLE_NUMBER = re.compile(r"\s*\+?(\d{1,9})(?:[.,]0{1,2})?\s*")
+_WHOLE_NUMBER = re.compile(r"\s*\+?(\d{1,9})(?:[.,]0{1,2})?(?:[eE]\+?0+)?\s*")
 
 
 class ExpertRow(NamedTuple):
@@ -23,14 +24,9 @@ class ExpertRow(NamedTuple):
 
 
 def read_expert_rows(path: Path, n_experts: int) -> list[ExpertRow]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise OptionError(f"{path}: {error.strerror}") from None
-    except UnicodeError:
-        raise OptionError(f'{path}: not UTF-8 text; in a spreadsheet, save it as "CSV UTF-8"') from None
-    rows = []
-    for place, prompt, expert in (_json_rows if text.lstrip().startswith(("{", "[")) else _csv_rows)(text, path):
+    text, rows = read_text(path), []
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    for place, prompt, expert in (_json_rows if is_json else _csv_rows)(text, path):
         if not isinstance(prompt, str) or not prompt.strip():
             raise OptionError(f"{place}: the prompt is missing, or is not text")
         if not (number := _WHOLE_NUMBER.fullmatch(str(expert))) or int(number[1]) >= n_experts:
@@ -60,11 +56,12 @@ def _json_rows(text: str, path: Path) -> Iterator[tuple[str, object, object]]:
 def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, object, object]]:
     lines = io.StringIO(text).readlines()
     top, delimiter, names = _find_header(lines, path)
+    n_columns = max(n for n, name in enumerate(names, 1) if name)
     reader, line = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True, strict=True), top + 1
     try:
         for cells in reader:
             place, line = f"{path}, line {line}", top + reader.line_num + 1
-            if any(cell.strip() for cell in cells[len(names) :]):
+            if any(cell.strip() for cell in cells[n_columns:]):
                 raise OptionError(f"{place}: more cells than the header has; quote a prompt that holds {delimiter!r}")
             if any(map(str.strip, cells)) and _names(cells) != names:
                 row = dict(zip(names, cells, strict=False))

@@ -181,7 +181,7 @@ class _Lowering:
     def _embed(self, node: Node) -> None:
         table, scale = node.settings
         matrix, out = self._weights.matrix([table.weight]), self._place(node, self._step.token_rows)
-        args = [matrix.address, self._step.tokens, scale, out.memory, out.stride]
+        args: list[Any] = [matrix.address, self._step.tokens, scale, out.memory, out.stride]
         self._calls.add(Call(embed(matrix.format, node.width), args, out.rows.count), [out.memory])
 
     def _low_rank(self, node: Node) -> None:
@@ -191,7 +191,7 @@ class _Lowering:
         terms, site = self._adapters.terms[y.rows], self._adapters.sites[linear.site]
         inner = self._pool.take((y.rows.capacity * MAX_BLEND_RANK,), np.float32)
         if len(node.inputs) == 1:
-            args = [terms.words, site, self._step.tokens, linear.weight.n_rows, inner]
+            args: list[Any] = [terms.words, site, self._step.tokens, linear.weight.n_rows, inner]
             self._calls.add(Call(low_rank.shrink_tokens(), args, terms.count), [inner])
         else:
             x, kernel = self._buffers[node.inputs[1]], low_rank.shrink(linear.weight.n_columns)
@@ -207,21 +207,21 @@ class _Lowering:
         turns, head_size = node.settings
         x = self._buffers[node.inputs[0]]
         out = self._place(node, x.rows, over=node.inputs[0])
-        args = [x.memory, self._step.angles(turns), out.memory, x.stride, node.width]
+        args: list[Any] = [x.memory, self._step.angles(turns), out.memory, x.stride, node.width]
         self._calls.add(Call(rope.rotate(len(turns.frequencies), head_size), args, x.rows.count), [out.memory])
 
     def _attention(self, node: Node) -> None:
         heads, layer = node.settings
         q, k, v = (self._buffers[source] for source in node.inputs)
         cache, out = self._caches[layer], self._place(node, q.rows)
-        work, batch = self._step.tasks[cache.group], [self._step.rows, self._step.chunks, cache.words]
+        work, batch = self._step.tasks[cache.group], (self._step.rows, self._step.chunks, cache.words)
         partials = self._pool.take((MAX_PARTIALS, heads.n_heads, attention.summary_floats(heads.size)), np.float32)
 
         kernel = pages.remember(heads.n_kv_heads, heads.size, cache.kv_type)
         self._calls.add(
             Call(kernel, [k.memory, v.memory, k.stride, *batch], k.rows.count, heads.n_kv_heads), [cache.words]
         )
-        args = [q.memory, out.memory, q.stride, work.tasks, *batch, partials]
+        args: list[Any] = [q.memory, out.memory, q.stride, work.tasks, *batch, partials]
         kernel = attention.attend(heads, cache.kv_type)
         self._calls.add(Call(kernel, args, work.n_tasks, heads.n_kv_heads), [out.memory, partials])
         args = [work.merges, partials, out.memory, out.stride]
@@ -235,7 +235,15 @@ class _Lowering:
         x, cache = self._buffers[node.inputs[0]], self._caches[node.settings[0]]
         out = self._place(node, x.rows, over=node.inputs[0])
         kernel = running_mean(node.width, cache.heads.n_kv_heads, cache.heads.size, cache.kv_type)
-        args = [x.memory, out.memory, x.stride, x.rows.count, self._step.rows, self._step.chunks, cache.words]
+        args: list[Any] = [
+            x.memory,
+            out.memory,
+            x.stride,
+            x.rows.count,
+            self._step.rows,
+            self._step.chunks,
+            cache.words,
+        ]
         self._calls.add(Call(kernel, args), [out.memory])
 
     def _route(self, node: Node) -> None:
@@ -269,7 +277,7 @@ class _Lowering:
     def _combine(self, node: Node) -> None:
         x, routing = self._buffers[node.inputs[0]], self._routings[node.inputs[1]]
         out = self._place(node, routing.tokens)
-        args = [x.memory, routing.places, routing.weights, out.memory, out.stride]
+        args: list[Any] = [x.memory, routing.places, routing.weights, out.memory, out.stride]
         self._calls.add(Call(experts.combine(node.width, routing.top_k), args, out.rows.count), [out.memory])
 
 

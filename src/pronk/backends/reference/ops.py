@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pronk.backends.common.blends import RowGroup
 from pronk.model.parts import Activation, Heads, Linear, Norm, Rope
+from pronk.model.softmax import softmax
 from pronk.quant.decode import decode
 from pronk.quant.tensor import Tensor
 
@@ -28,11 +29,6 @@ class History(NamedTuple):
 class Choices(NamedTuple):
     experts: Ints  # [rows, top_k]
     weights: Floats
-
-
-def softmax(x: Floats) -> Floats:
-    weights: Floats = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 @dataclass
@@ -60,7 +56,7 @@ class NumpyOps:
         if norm.centred:
             parts = parts - parts.mean(-1, keepdims=True)
         parts = parts / np.sqrt((parts * parts).mean(-1, keepdims=True) + np.float32(norm.eps)) * gain
-        return (parts + self.floats(norm.bias) if norm.bias else parts).reshape(x.shape)
+        return np.reshape(parts + self.floats(norm.bias) if norm.bias else parts, x.shape)
 
     def linear(self, x: Floats, linear: Linear) -> Floats:
         y = x @ self.floats(linear.weight).T
@@ -92,7 +88,7 @@ class NumpyOps:
         return np.asarray(y if times is None else y * times)
 
     def softcap(self, x: Floats, cap: float) -> Floats:
-        return cap * np.tanh(x / cap)
+        return np.asarray(cap * np.tanh(x / cap))
 
     def rope(self, x: Floats, rope: Rope, head_size: int) -> Floats:
         frequencies = np.where(self.long[:, None], rope.long_frequencies or rope.frequencies, rope.frequencies)
@@ -121,7 +117,7 @@ class NumpyOps:
         return mixed
 
     def running_mean(self, x: Floats, layer: int) -> Floats:
-        return self.accumulate(layer, x) / (self.positions[:, None] + 1).astype(np.float32)
+        return np.asarray(self.accumulate(layer, x) / (self.positions[:, None] + 1), np.float32)
 
     def route(self, scores: Floats, top_k: int, renormalise: bool) -> Choices:
         experts = np.argsort(-scores, axis=-1, kind="stable")[:, :top_k]

@@ -118,7 +118,7 @@ def read_gates(config: AnyMoeConfig, layers: Sequence[int], width: int) -> Gates
 
 
 def write_gates(gates: Gates, folder: Path) -> None:
-    tensors = {}
+    tensors: dict[str, Floats] = {}
     for layer, (weight, bias) in gates.items():
         tensors |= {f"moe_gate.{layer}.weight": weight, f"moe_gate.{layer}.bias": bias}
     write_safetensors(folder / GATE_FILE, tensors)

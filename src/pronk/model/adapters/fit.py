@@ -1,4 +1,4 @@
-"""Fit an adapter's stored factors to a base model's linear maps, checking every shape so that kernels can trust them."""
+"""Fit an adapter's stored factors to a base's linear maps, checking every shape so that kernels can trust them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +49,7 @@ def fit(factors: Factors, linears: Sequence[Linear], decoder: Decoder, where: st
         checked_values(factors.a, (rank or 1, n_in), where),
         checked_values(factors.b, (n_out, rank), where).T * factors.scale,
     )
-    magnitude = factors.magnitude and checked_values(factors.magnitude, (n_out,), where)
+    magnitude = checked_values(factors.magnitude, (n_out,), where) if factors.magnitude else None
 
     updates, top, down = {}, 0, _owned(down)
     for linear, (height, _) in zip(linears, sizes, strict=True):
@@ -87,7 +87,7 @@ def checked_values(tensor: Tensor, shape: tuple[int, ...], where: str) -> Floats
     return values
 
 
-def _owned(values: Floats) -> Floats:
+def _owned(values: NDArray[np.floating]) -> Floats:
     copy: Floats = aligned_zeros(values.shape, np.float32)
     copy[...] = values
     return copy

@@ -1,4 +1,4 @@
-"""Train AnyMoE's gates. A gate is linear in the mean of its inputs, so one mean for each prompt is all that it needs."""
+"""Train AnyMoE's gates. A gate is linear in the mean of its inputs, so it needs just one mean for each prompt."""
 
 from collections.abc import Callable
 
@@ -45,7 +45,7 @@ def train_gates(
             variance += (1 - _BETAS[1]) * (gradient * gradient - variance)
             rate = learning_rate * (1 - _BETAS[1] ** step) ** 0.5 / (1 - _BETAS[0] ** step)
             weights -= rate * momentum / (np.sqrt(variance) + _EPSILON)
-        after_epoch(losses / len(experts))
+        after_epoch(losses / np.float32(len(experts)))
     raw = weights[..., :-1] / spread
     return raw, weights[..., -1] - (raw * centre).sum(-1)
 
@@ -57,4 +57,4 @@ def choose_experts(means: Floats, weights: Floats, biases: Floats) -> NDArray[np
 
 def _log_softmax(x: Floats) -> Floats:
     shifted: Floats = x - x.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

@@ -44,14 +44,14 @@ def read_gguf_adapter(path: Path, checkpoint: Checkpoint) -> Updates:
         scale = alpha / max(b.n_columns, 1) if alpha else 1.0
         if is_embedding(parts[0]):
             a = Tensor.from_floats(a.name, a.to_floats().T)
-        elif architecture.gguf_interleaves and parts[0].role in ("attn_q", "attn_k"):
-            if b.n_rows == parts[0].weight.n_rows:  # `fit` reports any other shape
-                b = b.reorder_rows(interleaved_order(b.n_rows, checkpoint.config.head_size).argsort())
+        fits = b.n_rows == parts[0].weight.n_rows  # `fit` reports any other shape
+        if fits and architecture.gguf_interleaves and parts[0].role in ("attn_q", "attn_k"):
+            b = b.reorder_rows(interleaved_order(b.n_rows, checkpoint.config.head_size).argsort())
         if parts[0].expert is None:
             updates |= fit(Factors(a, b, scale), parts, decoder, str(path))
         else:
             for n, part in enumerate(parts):
-                factors = Factors(*(_expert(stack, n, len(parts), path) for stack in (a, b)), scale)
+                factors = Factors(_expert(a, n, len(parts), path), _expert(b, n, len(parts), path), scale)
                 updates |= fit(factors, [part], decoder, str(path))
     return updates
 

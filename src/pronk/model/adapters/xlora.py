@@ -17,6 +17,7 @@ from pronk.model.adapters.read import as_adapter, read_updates
 from pronk.model.checkpoint import Checkpoint
 from pronk.model.parts import Decoder, Site
 from pronk.model.settings import Settings
+from pronk.model.softmax import softmax
 
 _CONFIG, _CLASSIFIER = "xlora_config.json", "xlora_classifier.safetensors"
 _CLASSIFIER_TENSOR = re.compile(r"(?:(?:inner|.*internal_xlora_classifier\.layers)\.(\d{1,6})|last)\.(weight|bias)")
@@ -38,7 +39,7 @@ class XLora:
     def scalings(self, logits: Floats) -> Floats:
         """From the classifier's rows to [tokens, slots, adapters]."""
         scalings = logits.reshape(len(logits), self.n_slots, len(self.names))
-        return self._keep_top(_softmax(scalings / np.float32(self.temperature)) if self.temperature else scalings)
+        return self._keep_top(softmax(scalings / np.float32(self.temperature)) if self.temperature else scalings)
 
     def scaling_pass_scalings(self, n_tokens: int) -> Floats:
         return self._keep_top(np.full((n_tokens, self.n_slots, len(self.names)), self.scaling_pass_value, np.float32))
@@ -49,14 +50,9 @@ class XLora:
             scalings = np.where(places < self.top_k, scalings, np.float32(0))
         if self.softmax_top_k:
             with np.errstate(invalid="ignore"):  # where all are zero
-                spread = _softmax(np.where(scalings != 0, scalings, np.float32(-np.inf)))
+                spread = softmax(np.where(scalings != 0, scalings, np.float32(-np.inf)))
             scalings = np.where(scalings != 0, spread, np.float32(0))
         return scalings * np.float32(self.global_weight)
-
-
-def _softmax(x: Floats) -> Floats:
-    weights: Floats = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def read_xlora(source: str | Path, ordering: str | Path | None, checkpoint: Checkpoint, decoder: Decoder) -> XLora:
@@ -114,7 +110,7 @@ def _slots(decoder: Decoder, adapters: list[Adapter], order: Settings) -> Mappin
     ]
     names = [parts[0].module for parts in modules]
     stated = Settings(order.table("layers"), order.where)
-    slots = {}
+    slots: dict[Site, int] = {}
     for parts, name in zip(modules, names, strict=True):
         slot = stated.get(name, int) if stated.values else _defined_at(name, names)
         if slot is None:

@@ -8,7 +8,21 @@ from dataclasses import dataclass
 
 from pronk.backends.common.dots import dots
 from pronk.jit import (
-    Body, Ptr, Val, Var, const, f32, fma, i32, i64, kernel, loop, minimum, target, when, while_,
+    Body,
+    Ptr,
+    Val,
+    Var,
+    const,
+    f32,
+    fma,
+    i32,
+    i64,
+    kernel,
+    loop,
+    minimum,
+    target,
+    when,
+    while_,
 )  # fmt: skip
 
 # An update's words; an adapter has a table of them, one for each site. The rank is 0 where it changes nothing.
