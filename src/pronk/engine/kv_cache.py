@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 from pronk.engine.pages import PagePool
 from pronk.engine.sequence import TokenSequence
-from pronk.model.runner import PAGE_SIZE, RunnerSpec
+from pronk.model.runner import PAGE_SIZE, Keyed, RunnerSpec
 
 
 def _pages_for(n_positions: int) -> int:
@@ -47,7 +47,10 @@ class KVCache:
             start = len(keys) * PAGE_SIZE
             tokens = array("i", sequence.tokens[start : start + PAGE_SIZE]).tobytes()
             digest = hashlib.blake2b((keys[-1][0] if keys else b"") + tokens, digest_size=16).digest()
-            keys.append((digest, sequence.adapter, sequence.long))
+            adapter = sequence.adapter
+            if adapter is not None and isinstance(adapter, Keyed):
+                adapter = adapter.prefix_key(start + PAGE_SIZE)
+            keys.append((digest, adapter, sequence.long))
         return keys[page]
 
     def cached_pages(self, sequence: TokenSequence) -> int:
