@@ -1,0 +1,67 @@
+"""How much of a GPU's memory a range of layers takes, known before anything is loaded."""
+
+from dataclasses import dataclass, replace
+
+from pronk.backends.common.gpu.cache import page_parts
+from pronk.backends.common.gpu.device import TO_USE_LESS, Device
+from pronk.backends.common.gpu.kernels import stride, summary_floats
+from pronk.backends.common.gpu.step import MAX_SUMMARIES
+from pronk.backends.common.settings import Settings
+from pronk.errors import DeviceError
+from pronk.model.parts import Decoder, Layer, Linear, Mixture, find
+from pronk.model.runner import PAGE_SIZE, RunnerSpec
+
+_HEADROOM = 0.9  # of the free memory; the driver needs the rest for code, and a growing cache for its copies
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_bytes: int
+    scratch_bytes: int  # an upper estimate
+    page_bytes: int  # of the cache, for each PAGE_SIZE positions
+
+    def total_bytes(self, cache_tokens: int) -> int:
+        return self.weight_bytes + self.scratch_bytes + -(-cache_tokens // PAGE_SIZE) * self.page_bytes
+
+
+def linears_of(decoder: Decoder, layers: range) -> list[Linear]:
+    ends = [decoder.embedding] * (layers.start == 0) + [decoder.head] * (layers.stop == len(decoder.layers))
+    return [*ends, *find(decoder.layers[layers.start : layers.stop], Linear)]
+
+
+def footprint(decoder: Decoder, settings: Settings) -> Footprint:
+    span, kv_type = settings.layers_of(decoder), settings.kv_type_of(decoder)
+    layers = decoder.layers[span.start : span.stop]
+    scratch = max(_scratch_floats(layer, decoder.width, settings) for layer in layers)
+    logits = settings.max_outputs * stride(decoder.vocab_size) * (1 + bool(decoder.logit_softcap))
+    return Footprint(
+        sum(tensor.n_bytes for tensor in {linear.weight for linear in linears_of(decoder, span)}),
+        4 * (scratch + logits * (span.stop == len(decoder.layers))),
+        sum(n_bytes for layer in layers for n_bytes, _ in page_parts(layer, kv_type).values()),
+    )
+
+
+def _scratch_floats(layer: Layer, width: int, settings: Settings) -> int:
+    heads, block = layer.attention.heads, layer.feed_forward
+    copies, dense = (block.top_k, block.experts[0]) if isinstance(block, Mixture) else (1, block)
+    per_row = 10 * width + 6 * heads.n_heads * heads.size + copies * (4 * dense.up.weight.n_rows + width)
+    summaries = MAX_SUMMARIES * heads.n_heads * summary_floats(heads.size)
+    return (settings.max_tokens + settings.max_outputs) * per_row + summaries
+
+
+def fitted_spec(device: Device, decoder: Decoder, settings: Settings) -> RunnerSpec:
+    """The default cache shrinks to what the device can hold. One that was asked for must fit."""
+    spec, needs, label = settings.spec_of(decoder, adapts=True), footprint(decoder, settings), device.info.label
+    kv_type, wanted = settings.kv_type_of(decoder), spec.cache_groups[0].n_pages
+    widest = max(page_parts(decoder.layers[index], kv_type)["keys"][0] for index in settings.layers_of(decoder))
+    n_pages = min(wanted, device.max_buffer_bytes // widest)
+    if settings.cache_tokens and n_pages < wanted:
+        raise DeviceError(f"{label} can bind a cache of {n_pages * PAGE_SIZE:,} tokens at most: lower cache_tokens")
+    if (free := device.free_bytes()) is not None:
+        least, usable = needs.total_bytes(settings.cache_tokens or PAGE_SIZE), int(free * _HEADROOM)
+        if least > usable:
+            raise DeviceError(
+                f"the model needs {least / 1e9:.2f} GB, but {label} has {usable / 1e9:.2f}: {TO_USE_LESS}"
+            )
+        n_pages = min(n_pages, (usable - needs.total_bytes(0)) // needs.page_bytes)
+    return replace(settings, cache_tokens=max(n_pages, 1) * PAGE_SIZE).spec_of(decoder, adapts=True)

@@ -1,0 +1,1 @@
+"""Any GPU through wgpu, with kernels generated as WGSL."""
