@@ -34,6 +34,8 @@ def fit_block(form: BlockFormat, values: Vectors, weights: Vectors, has_importan
 
     def search(g: Val | int) -> Grid:
         def weigh(i: Val, x: Val, largest: Val) -> Val:
+            if form.table and not has_importance:  # tables are coarsest where values are large, so guard those more
+                return x * x + largest * largest * 0.25
             weight = abs(x) + largest * _WEIGHT_FLOOR
             return weight * weights[g * size + i] if has_importance else weight
 
