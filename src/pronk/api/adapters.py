@@ -1,15 +1,24 @@
 """A model's adapters by name, and what a request's `adapter` option comes to."""
 
+from __future__ import annotations
+
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
+from pronk.backends.common.checks import CANNOT_ADAPT
 from pronk.errors import OptionError, UnsupportedError
 from pronk.model.adapters.lora import Adapter, Blend
-from pronk.model.checkpoint import Checkpoint
-from pronk.model.parts import Decoder
+
+if TYPE_CHECKING:
+    from pronk.api.options import LoadOptions
+    from pronk.model.adapters.xlora import XLora
+    from pronk.model.checkpoint import Checkpoint
+    from pronk.model.parts import Decoder
 
 _MAX_WEIGHT = 1e6
 _NAMES_SHOWN = 8
@@ -18,9 +27,10 @@ _NAMES_SHOWN = 8
 class Adapters(Mapping[str, str]):
     """From each loaded adapter's name to its source. Any thread may load or unload one at any time."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, refusal: str | None = None) -> None:
-        """`refusal` says why this model can take no adapters, if so."""
-        self._checkpoint, self._decoder, self._refusal = checkpoint, decoder, refusal
+    def __init__(
+        self, read: Callable[[str | Path], Adapter], xlora: XLora | None = None, freeze: int | None = None
+    ) -> None:
+        self._read, self.xlora, self._freeze = read, xlora, freeze
         self._loaded: dict[str, tuple[str, Adapter]] = {}
 
     def __getitem__(self, name: str) -> str:
@@ -36,14 +46,9 @@ class Adapters(Mapping[str, str]):
         return repr(dict(self))
 
     def load(self, name: str, source: str | Path) -> None:
-        from pronk.model.adapters.read import as_adapter, read_updates
-
-        if self._refusal:
-            raise UnsupportedError(self._refusal)
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise OptionError(f"an adapter's name must be printable text, not {reprlib.repr(name)}", "adapters")
-        check_source(source, "adapters")
-        self._loaded[name] = str(source), as_adapter(read_updates(source, self._checkpoint), self._decoder, source)
+        self._loaded[name] = str(source), self._read(check_source(source, "adapters"))
 
     def unload(self, name: str) -> None:
         if self._loaded.pop(name, None) is None:
@@ -59,10 +64,54 @@ class Adapters(Mapping[str, str]):
                 chosen.append((entry[1], weight))
         return Blend(*zip(*chosen, strict=True)) if chosen else None
 
+    def for_generation(self, choice: object, n_prompt_tokens: int) -> Hashable:
+        """What the runner gets as `Chunk.adapter`."""
+        blend = self.blend(choice)
+        if self._freeze is None:
+            return blend
+        from pronk.backends.common.xlora import Freeze
+
+        return Freeze(n_prompt_tokens - 1 + self._freeze)
+
     def _unknown(self, name: object) -> OptionError:
         names = list(self)
         known = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         return OptionError(f"no adapter is named {reprlib.repr(name)}; loaded: {known or 'none'}", "adapter")
+
+
+def open_adapters(checkpoint: Checkpoint, decoder: Decoder, options: LoadOptions) -> Adapters:
+    """Those that the options name, for the `decoder` that was prepared from `checkpoint`."""
+    source, order, freeze = options.get("xlora"), options.get("xlora_order"), options.get("xlora_freeze")
+    if source is not None:
+        from pronk.model.adapters.xlora import read_xlora
+
+        if freeze is not None and not (isinstance(freeze, int) and freeze >= 0):
+            raise OptionError(f"xlora_freeze must be a whole number, not {reprlib.repr(freeze)}", "xlora_freeze")
+        xlora = read_xlora(check_source(source, "xlora"), order, checkpoint, decoder)
+        adapters = Adapters(partial(_refuse, "an X-LoRA mixes its own adapters, and takes no others"), xlora, freeze)
+    elif order is not None or freeze is not None:
+        raise OptionError("xlora_order and xlora_freeze apply only with xlora", "xlora")
+    else:
+        adapters = Adapters(partial(_read, checkpoint, decoder))
+    if not isinstance(named := options.get("adapters") or {}, Mapping):
+        raise OptionError("adapters must map names to sources", "adapters")
+    for name, each in named.items():
+        adapters.load(name, each)
+    return adapters
+
+
+def no_adapters() -> Adapters:
+    return Adapters(partial(_refuse, CANNOT_ADAPT))
+
+
+def _read(checkpoint: Checkpoint, decoder: Decoder, source: str | Path) -> Adapter:
+    from pronk.model.adapters.read import as_adapter, read_updates
+
+    return as_adapter(read_updates(source, checkpoint), decoder, source)
+
+
+def _refuse(cause: str, source: str | Path) -> NoReturn:
+    raise UnsupportedError(f"{source}: {cause}")
 
 
 def weighted(choice: object, option: str) -> list[tuple[str | Path, float]]:

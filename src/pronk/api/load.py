@@ -1,17 +1,21 @@
 """From a source and options to a Model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from pronk.api.adapters import Adapters, no_adapters, open_adapters
 from pronk.api.model import Model
 from pronk.api.options import LoadOptions
 from pronk.api.runners import make_runner, settings_from
 from pronk.api.weights import prepare_decoder
+from pronk.backends.common.checks import CANNOT_ADAPT
 from pronk.backends.common.settings import Settings
-from pronk.errors import OptionError
+from pronk.errors import OptionError, UnsupportedError
 from pronk.jit.cores import usable_cores
 from pronk.model.checkpoint import Checkpoint, open_checkpoint, open_tokenizer
+from pronk.model.parts import Decoder
 from pronk.model.runner import Runner
 from pronk.text.chat import ChatTemplate
 from pronk.text.tokenizer import Tokenizer
@@ -20,7 +24,7 @@ from pronk.text.tokenizer import Tokenizer
 def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[LoadOptions]) -> Model:
     """Load a model from a file, a folder, or a hub id with an optional ":file.gguf" or ":Q4_K_M".
 
-    `LoadOptions` describes each option. A slow load shows a progress bar if stderr is a terminal, or as `progress` says.
+    `LoadOptions` describes each option. A slow load shows a bar if stderr is a terminal, or as `progress` says.
     """
     for unknown in options.keys() - LoadOptions.__optional_keys__:
         raise OptionError(f"load has no option {unknown!r}", unknown)
@@ -28,8 +32,8 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
     settings = settings_from(options, checkpoint.decoder)
     with ThreadPoolExecutor(1) as pool:  # weights are packed by native code, which leaves Python free for this
         text = pool.submit(_load_text, checkpoint, options)
-        decoder = prepare_decoder(checkpoint, options, progress)
-        runner = make_runner(decoder, settings, options, progress)
+        decoder = prepare_decoder(checkpoint, options, progress, options.get("anymoe"))
+        runner, adapters = _load_runner(checkpoint, decoder, settings, options, progress)
         tokenizer, template = text.result()
     return Model(
         runner,
@@ -41,12 +45,28 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
         threads=settings.threads or usable_cores(),
         speculate=options.get("speculate", True),
         draft=_load_draft(options, tokenizer, runner, progress),
+        adapters=adapters,
     )
 
 
 def load_tokenizer(source: str | Path, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer of any model, or of a vocabulary-only GGUF, tokenizer.bin, tokenizer.model or tokenizer.json."""
     return open_tokenizer(source, revision=revision)
+
+
+def _load_runner(
+    checkpoint: Checkpoint, decoder: Decoder, settings: Settings, options: LoadOptions, progress: bool | None
+) -> tuple[Runner, Adapters]:
+    adapters = open_adapters(checkpoint, decoder, options)  # first, so that a wrong one does not wait for the weights
+    if adapters.xlora:
+        from pronk.backends.common.xlora import XLoraRunner
+
+        make = partial(make_runner, decoder, options=options, progress=progress)
+        return XLoraRunner(adapters.xlora, decoder, settings, make), adapters
+    runner = make_runner(decoder, settings, options, progress)
+    if adapters and not runner.spec.adapts:
+        raise UnsupportedError(CANNOT_ADAPT)
+    return runner, adapters if runner.spec.adapts else no_adapters()
 
 
 def _load_text(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Tokenizer, ChatTemplate | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pronk.engine.constraints import Constraint
 
 Prompt: TypeAlias = str | Sequence[int]
+AdapterChoice: TypeAlias = str | Sequence[str] | Mapping[str, float] | None
 LogitsFunction: TypeAlias = Callable[[list[int], "NDArray[np.float32]"], "NDArray[np.float32] | None"]
 
 
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None  # report each new token's log-probability, with this many of the likeliest tokens
     prompt_logprobs: int | None  # the same for the prompt
     constraint: Constraint | None
+    adapter: AdapterChoice  # a loaded LoRA adapter's name; or several, perhaps each with a weight
     logits_function: LogitsFunction | None  # given all ids so far and the logits; changes them, or returns others
 
 
@@ -52,5 +54,4 @@ class Request:
     options: Options = field(default_factory=Options)
     n: int = 1  # samples, which share the prompt's pages
     show_special: Collection[int] = ()  # special tokens to spell out in the text, which others never enter
-    adapter: Hashable = None  # passed to the runner as it is
     resume: Resume | None = None  # carry on an earlier run of this request; only what is new comes back

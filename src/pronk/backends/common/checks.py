@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pronk.errors import OptionError, UnsupportedError
 from pronk.model.runner import PAGE_SIZE, Batch, RunnerSpec
 
+CANNOT_ADAPT = "this device cannot choose adapters for each request; merge one at load instead"
+
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
     if not len(tokens):
@@ -23,7 +25,7 @@ def check_batch(batch: Batch, spec: RunnerSpec) -> tuple[int, int]:
         if chunk.start < 0 or end > spec.context or not 0 <= chunk.n_outputs <= len(chunk.tokens):
             raise ValueError(f"positions {chunk.start} to {end} with {chunk.n_outputs} outputs do not fit the runner")
         if chunk.adapter is not None and not spec.adapts:
-            raise UnsupportedError("this device cannot choose adapters for each request; merge one at load instead")
+            raise UnsupportedError(CANNOT_ADAPT)
         for pages in chunk.pages:
             if len(pages) * PAGE_SIZE < end:
                 raise ValueError(f"{len(pages)} pages do not reach position {end}")

@@ -11,7 +11,7 @@ from pronk.backends.common.checks import check_batch
 from pronk.backends.common.dots import dots
 from pronk.backends.common.settings import Settings
 from pronk.errors import UnsupportedError
-from pronk.jit import Body, Call, Ptr, Val, f32, i64, kernel, loop, minimum, select, shared_team
+from pronk.jit import Body, Call, Ptr, Team, Val, f32, i64, kernel, loop, minimum, select, shared_team
 from pronk.model.adapters.xlora import XLora
 from pronk.model.parts import Decoder
 from pronk.model.runner import PAGE_SIZE, Batch, Chunk, Pending, Runner
@@ -38,21 +38,21 @@ class XLoraRunner:
     """Each pass has its own KV cache: a page here is two of the inner runner's, `n_pages` apart."""
 
     def __init__(self, xlora: XLora, decoder: Decoder, settings: Settings, make: Callable[[Settings], Runner]) -> None:
-        self.xlora, self._team = xlora, shared_team(settings.threads)
-        plain = settings.spec_of(decoder, adapts=True)
-        self._n_pages = plain.cache_groups[0].n_pages
-        self._inner = make(replace(settings, cache_tokens=2 * self._n_pages * PAGE_SIZE, max_outputs=plain.max_tokens))
-        if not self._inner.spec.adapts:
+        self._xlora, self._team = xlora, shared_team(settings.threads)
+        n_tokens = 2 * PAGE_SIZE * settings.spec_of(decoder).cache_groups[0].n_pages
+        self._inner = make(replace(settings, cache_tokens=n_tokens, max_outputs=settings.max_tokens))
+        if not (inner := self._inner.spec).adapts:
             raise UnsupportedError("this device cannot run X-LoRA")
-        groups = tuple(replace(group, page_bytes=2 * group.page_bytes) for group in plain.cache_groups)
-        self.spec = replace(plain, cache_groups=groups)
+        groups = tuple(replace(g, n_pages=g.n_pages // 2, page_bytes=2 * g.page_bytes) for g in inner.cache_groups)
+        max_outputs = min(settings.max_outputs, inner.max_outputs)
+        self.spec = replace(inner, cache_groups=groups, max_tokens=inner.max_outputs, max_outputs=max_outputs, depth=1)
 
     def submit(self, batch: Batch) -> Pending:
         check_batch(batch, self.spec)
         firsts = [self._scaling_chunk(chunk) for chunk in batch.chunks]
-        scalings = np.empty((0, self.xlora.n_slots, len(self.xlora.names)), np.float32)
+        scalings = np.empty((0, self._xlora.n_slots, len(self._xlora.names)), np.float32)
         if needed := [first for first in firsts if first.tokens]:
-            scalings = self.classify(self._inner.submit(Batch(needed, want_hidden=True)).result())
+            scalings = classify(self._xlora, self._inner.submit(Batch(needed, want_hidden=True)).result(), self._team)
         parts = np.split(scalings, np.cumsum([len(first.tokens) for first in firsts]))
         chunks = [self._real_chunk(chunk, part) for chunk, part in zip(batch.chunks, parts, strict=False)]
         return self._inner.submit(replace(batch, chunks=chunks))
@@ -60,28 +60,19 @@ class XLoraRunner:
     def release(self, sequence: int) -> None:
         """Pages are the engine's to reuse."""
 
-    def classify(self, hidden: Floats) -> Floats:
-        """From the scaling pass's hidden states to [tokens, slots, adapters]."""
-        x = np.ascontiguousarray(hidden)
-        for n, (weights, bias) in enumerate(self.xlora.layers, 1):
-            out = np.empty((len(x), len(weights)), np.float32)
-            layer = _dense(weights.shape[1], self.xlora.has_relu and n < len(self.xlora.layers))
-            self._team.call(Call(layer, [weights, bias, len(weights), x, len(x), out], -(-len(bias) // _ROWS_AT_ONCE)))
-            x = out
-        return self.xlora.scalings(x)
-
     def _scaling_chunk(self, chunk: Chunk) -> Chunk:
         """The chunk's first tokens, as many as need their own scalings."""
         count = 0 if chunk.adapter == SCALING_PASS else len(chunk.tokens)
         if isinstance(chunk.adapter, Freeze):
             count = max(0, min(count, chunk.adapter.position + 1 - chunk.start))
-        pages = [array("i", (np.array(table, np.int32) + self._n_pages).tobytes()) for table in chunk.pages]
+        tables = zip(chunk.pages, self.spec.cache_groups, strict=True)
+        pages = [array("i", (np.array(table, np.int32) + group.n_pages).tobytes()) for table, group in tables]
         return self._as_scaling_pass(replace(chunk, tokens=chunk.tokens[:count], pages=pages, n_outputs=count))
 
     def _as_scaling_pass(self, chunk: Chunk) -> Chunk:
-        if not self.xlora.scaling_pass_value:
+        if not self._xlora.scaling_pass_value:
             return replace(chunk, adapter=None)
-        return replace(chunk, adapter=self.xlora.blend, scalings=self.xlora.scaling_pass_scalings(len(chunk.tokens)))
+        return replace(chunk, adapter=self._xlora.blend, scalings=self._xlora.scaling_pass_scalings(len(chunk.tokens)))
 
     def _real_chunk(self, chunk: Chunk, scalings: Floats) -> Chunk:
         if chunk.adapter == SCALING_PASS:
@@ -91,7 +82,18 @@ class XLoraRunner:
                 freeze.scalings[chunk.sequence] = scalings[-1].copy()
             if n_later := len(chunk.tokens) - len(scalings):
                 scalings = np.concatenate([scalings, [freeze.scalings[chunk.sequence]] * n_later])
-        return replace(chunk, adapter=self.xlora.blend, scalings=scalings)
+        return replace(chunk, adapter=self._xlora.blend, scalings=scalings)
+
+
+def classify(xlora: XLora, hidden: Floats, team: Team) -> Floats:
+    """From the scaling pass's hidden states to [tokens, slots, adapters]."""
+    x = np.ascontiguousarray(hidden)
+    for n, (weights, bias) in enumerate(xlora.layers, 1):
+        out = np.empty((len(x), len(weights)), np.float32)
+        layer = _dense(weights.shape[1], xlora.has_relu and n < len(xlora.layers))
+        team.call(Call(layer, [weights, bias, len(weights), x, len(x), out], -(-len(weights) // _ROWS_AT_ONCE)))
+        x = out
+    return xlora.scalings(x)
 
 
 @kernel(f32.ptr, f32.ptr, i64, f32.ptr, i64, f32.ptr)

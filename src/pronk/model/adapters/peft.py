@@ -18,10 +18,13 @@ from pronk.model.settings import Settings
 from pronk.quant.tensor import Tensor
 
 _TENSOR = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:lora_(?:embedding_)?(?P<factor>A|B|magnitude_vector)(?:\.weight)?"
+    r"(?:base_model\.(?:lora_model\.)?model\.)?(?P<module>.+?)\.(?:lora_(?:embedding_)?(?P<factor>A|B|magnitude_vector)(?:\.weight)?"
     r"|(?:base_layer\.)?weight)"
 )
-_OTHER_MODALITIES = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
+_PASSED_OVER = re.compile(
+    r"\b(vision_tower|multi_modal_projector)\."
+    r"|^base_model\.(internal_xlora_classifier|lora_model(?!.*\.lora_))"  # an X-LoRA's adapter holds its whole model too
+)
 
 # Every other key must be empty or false, so that a variant which PEFT adds later is refused too.
 _HONOURED = {"r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
@@ -43,7 +46,7 @@ def read_peft(folder: Path, decoder: Decoder, overrides: Mapping[str, Any]) -> U
     where, linears = str(folder / PEFT_WEIGHTS), linears_by(decoder, lambda linear: linear.module)
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in read_safetensors(where).items():
-        if _OTHER_MODALITIES.search(name):
+        if _PASSED_OVER.search(name):
             continue
         match = _TENSOR.fullmatch(name.replace("language_model.", "", 1))
         if not match or match["module"] not in linears:
