@@ -100,7 +100,7 @@ class Val:
     def __abs__(self) -> Val:
         if self.type.is_float:
             return intrinsic(f"llvm.fabs.{self.type.suffix}", self.type, self)
-        return select(self < 0, -self, self)
+        return intrinsic(f"llvm.abs.{self.type.suffix}", self.type, self, const(i1, 0))
 
     def __bool__(self) -> bool:
         raise TypeError("a traced value has no truth yet; use `when` or `select`")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from pronk.backends.common.tiles import QUADS, STRIP, TileLayout
-from pronk.backends.cpu.kernels.dots import Dots
+from pronk.backends.cpu.kernels.dots import Dots, Method
 from pronk.backends.cpu.kernels.primitives import dot_halves
 from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, BlockRows, Turn, tile_rows
 from pronk.jit import Ptr, Val, Var, const, f32, fma, i16, i32, loop, scratch, target
@@ -34,13 +34,13 @@ class BlockProduct:
         self._dots = Dots.choose(form, isa)
         self.input = self._dots.input
         self.chunk_bytes = self._layout.rows * form.row_bytes(self.input.columns)
-        self._n_dots = 8 if self.input.in_pairs else isa.registers * 3 // 4
+        self._n_dots = isa.registers * 3 // 4 if self._dots.method is Method.QUADS else 8
         self.tile_tokens = self._n_dots // (4 if isa.dot == "sdot" else 2)
         self._panel = scratch(i32, self.input.columns // 4 * self._dots.n_planes * ITEM_ROWS)
         self._factors = scratch(f32, self.input.columns // STRIP * 2 * ITEM_ROWS)
 
     def vectors_for(self, n_tokens: int) -> int:
-        return self._n_dots // self._dots.n_planes // n_tokens
+        return self._n_dots // n_tokens
 
     def begin(self, tiles: Sequence[Ptr], n_columns: Val) -> None:
         """Start on a chunk of the item's tiles."""
@@ -68,20 +68,21 @@ class BlockProduct:
         self, records: Sequence[Ptr], strip: Val, run: int, rows: Sequence[int], turn: Turn
     ) -> list[list[Val]]:
         n_planes, within = self._dots.n_planes, 0 if self._form.block == STRIP else strip
+        dots = self._dots.for_one_use() if turn is Turn.ONLY else self._dots
         panel = self._panel + strip * (QUADS * n_planes * ITEM_ROWS)
 
         def planes(quad: int, row: int) -> Sequence[Val]:
             places = [panel + ((quad * n_planes + n) * ITEM_ROWS + row) for n in range(n_planes)]
-            return self._shared(turn, places, lambda: self._dots.planes(self._block(strip, row).codes(within, quad)))
+            return self._shared(turn, places, lambda: dots.planes(self._block(strip, row).codes(within, quad)))
 
-        return self._dots.of_run(records, within, run, lambda quad: [x for row in rows for x in planes(quad, row)])
+        return dots.of_run(records, within, run, len(rows), lambda quad, vector: planes(quad, rows[vector]))
 
     def _factors_of(self, block: Val | int, row: int, turn: Turn) -> Sequence[Val]:
         places = [self._factors + ((2 * block + n) * ITEM_ROWS + row) for n in range(1 + bool(self.input.group))]
         return self._shared(turn, places, self._block(block, row).factors)
 
     def _fits_registers(self, n_sums: int) -> bool:
-        return n_sums * (1 + self._dots.n_planes) + 4 <= target().registers
+        return 2 * n_sums + 4 <= target().registers
 
 
 class SmallBlockProduct(BlockProduct):
@@ -91,7 +92,7 @@ class SmallBlockProduct(BlockProduct):
         cells = [[_Cell(token + row) for row in rows] for token in sums]
         in_registers = self._fits_registers(len(sums) * len(rows))
         totals = [[Var(cell.v) if in_registers else cell for cell in token] for token in cells]
-        ones = self._dots.multipliers(const(i16[2 * self._lanes], 1), 0)
+        one = self._dots.multiplier(const(i16[2 * self._lanes], 1), 0)
         with loop(0, self._n_strips) as strip:
             records = [token + strip * self.input.block_bytes for token in inputs]
             for run in range(STRIP // self.input.run):
@@ -100,7 +101,7 @@ class SmallBlockProduct(BlockProduct):
                     d, *dmin = self._factors_of(strip, row, turn)
                     for record, of_token, total in zip(records, dots, (token[j] for token in totals), strict=True):
                         scale = d * (record + self.input.scale_at).view(f32)[0]
-                        value = fma(self._dots.finish(of_token, j, ones).to(f32), scale, total.v)
+                        value = fma(self._dots.finish(of_token[j], one).to(f32), scale, total.v)
                         if dmin and run == 0:
                             value = fma(dmin[0], (record + self.input.sums_at).view(f32)[0], value)
                         total.v = value
@@ -115,7 +116,7 @@ class LargeBlockProduct(BlockProduct):
     def __init__(self, form: BlockFormat) -> None:
         super().__init__(form)
         self._n_groups = form.block // form.group
-        self._multipliers = scratch(i32, self._n_groups * self._dots.n_planes * ITEM_ROWS)
+        self._multipliers = scratch(i32, self._n_groups * ITEM_ROWS)
         self._minimums = scratch(i32, self._n_groups // 2 * ITEM_ROWS)
         self._wholes = scratch(i32, self.tile_tokens * ITEM_ROWS)
 
@@ -126,13 +127,9 @@ class LargeBlockProduct(BlockProduct):
             for pair in range(self._n_groups // 2):
                 steps = block.step_pair(pair, minimum=False)
                 for half in range(2):
-                    for n, multiplier in enumerate(self._dots.multipliers(steps, half)):
-                        self._multipliers[self._multiplier_offset(2 * pair + half, n, row)] = multiplier
+                    self._multipliers[(2 * pair + half) * ITEM_ROWS + row] = self._dots.multiplier(steps, half)
                 if self.input.group:
                     self._minimums[pair * ITEM_ROWS + row] = block.step_pair(pair, minimum=True).view(i32)
-
-    def _multiplier_offset(self, group: Val | int, plane: int, row: int) -> Val | int:
-        return (group * self._dots.n_planes + plane) * ITEM_ROWS + row
 
     def accumulate(self, inputs: Sequence[Ptr], sums: Sequence[Ptr], rows: Sequence[int], turn: Turn) -> None:
         zero, in_registers = const(i32[self._lanes], 0), self._fits_registers(len(sums) * len(rows))
@@ -148,10 +145,9 @@ class LargeBlockProduct(BlockProduct):
                 dots = self._dot_run(inputs, strip, run, rows, turn)
                 group = strip * (STRIP // self._form.group) + run * self.input.run // self._form.group
                 for j, row in enumerate(rows):
-                    offsets = (self._multiplier_offset(group, n, row) for n in range(self._dots.n_planes))
-                    multipliers = [self._multipliers.load(offset, self._lanes) for offset in offsets]
+                    multiplier = self._multipliers.load(group * ITEM_ROWS + row, self._lanes)
                     for token, of_token in zip(wholes, dots, strict=True):
-                        token[j].v += self._dots.finish(of_token, j, multipliers)
+                        token[j].v += self._dots.finish(of_token[j], multiplier)
         for j, row in enumerate(rows):
             d, *dmin = self._factors_of(0, row, turn)
             for record, token, total in zip(inputs, wholes, sums, strict=True):

@@ -38,13 +38,18 @@ class ByteInput:
     run: int
     offset: int  # the weights are stored this much too high
     in_pairs: bool  # a starting word is two 16-bit halves, for the first and last two bytes of each quad
+    mirrored: bool  # each quad of bytes is followed by its negation
     group: int | None  # None if the weights have no minimums
 
     columns = 256
 
     @property
+    def quad_bytes(self) -> int:
+        return 8 if self.mirrored else 4
+
+    @property
     def scale_at(self) -> int:
-        return self.block
+        return self.block // 4 * self.quad_bytes
 
     @property
     def starts_at(self) -> int:
@@ -73,7 +78,12 @@ class ByteInput:
         inverse = 127.0 / peak
         with loop(0, self.block, STRIP) as at:
             levels = round_to_int(floats.load(at, STRIP) * inverse)
-            record[at] = levels.to(i8)
+            quads = levels.to(i8).view(i32)
+            if self.mirrored:
+                quads = quads.pick(
+                    (n // 2 + n % 2 * quads.lanes for n in range(2 * quads.lanes)), (-quads.view(i8)).view(i32)
+                )
+            (record + at * (self.quad_bytes // 4)).view(i32)[0] = quads
             for first in range(0, STRIP, self.run) if self.offset else ():
                 quad = across(add, levels.pick(range(first, first + self.run)), down_to=4) * -self.offset
                 halves = quad.pick([0, 2]) + quad.pick([1, 3])
