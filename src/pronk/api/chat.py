@@ -91,16 +91,14 @@ class Turn:
     def reply(self, completion: Completion, parser: ReplyParser | None = None) -> Reply:
         """Pass the `parser` that has read the whole text already, if one has, so that the calls keep their ids."""
         if parser is None:
-            parser = self.parser()
-            parser.push(completion.text)
-            parser.flush()
+            parse_delta(parser := self.parser(), completion)
         calls = parser.tool_calls
         values = {each.name: getattr(completion, each.name) for each in fields(completion)}
         values |= {"text": parser.content, "constraint": None if calls else self._answer}
         return Reply(**values, reasoning=parser.reasoning, tool_calls=calls)
 
 
-def parse_delta(parser: ReplyParser, delta: Delta) -> list[reply.Delta]:
+def parse_delta(parser: ReplyParser, delta: Delta | Completion) -> list[reply.Delta]:
     parts = parser.push(delta.text)
     return parts + parser.flush() if delta.finish_reason else parts
 

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from pronk.engine.results import Completion
     from pronk.text.tokenizer import Tokenizer
 
-_USUAL_MIDDLE_TOKENS = 256
-
 
 def infill_request(
     tokenizer: Tokenizer,
@@ -27,14 +25,14 @@ def infill_request(
     *,
     middle: str = "",
     files: Sequence[tuple[str, str]] = (),
+    leave: int | None = None,
 ) -> Request:
-    """`middle` is what has been typed so far. Text far from the gap is left out if the context is too small."""
+    """`middle` is what has been typed so far. To `leave` that many tokens free, text far from the gap is dropped."""
     for name, text in (("prefix", prefix), ("suffix", suffix)):
         if not isinstance(text, str):
             raise OptionError(f"{name} must be text, not {type(text).__name__}", name)
-    infill, wanted = Infill(tokenizer), options.get("max_tokens")
-    room = min(wanted if isinstance(wanted, int) else _USUAL_MIDDLE_TOKENS, context // 2)
-    prompt = infill.encode(prefix, suffix, middle=middle, files=files, limit=context - max(room, 1))
+    infill, limit = Infill(tokenizer), None if leave is None else context - leave
+    prompt = infill.encode(prefix, suffix, middle=middle, files=files, limit=limit)
     return Request(prompt, options | {"stop_token_ids": [*(options.get("stop_token_ids") or ()), *infill.end_ids]})
 
 

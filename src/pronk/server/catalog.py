@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from pronk.engine.results import Completion, Delta, Stats, TokenLogprob
     from pronk.text.chat import ChatTemplate
     from pronk.text.tokenizer import Tokenizer
+
+_STARTED = int(time.time())
 
 
 class Submitted(Protocol):
@@ -66,6 +69,18 @@ class Target:
     name: str
     model: Servable
     adapter: str | None = None
+
+    def card(self) -> dict[str, Any]:
+        """Its entry in the list of models."""
+        lineage = {"root": self.name, "parent": self.model.name if self.adapter else None}
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": _STARTED,
+            "owned_by": "pronk",
+            **lineage,
+            "max_model_len": self.model.context,
+        }
 
 
 class Catalog:

@@ -103,7 +103,7 @@ class Generating(Body):
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = Field(None, ge=-1, description="0 and -1 keep all")
+    top_k: int | None = Field(None, description="0 and -1 keep all")
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
@@ -122,9 +122,8 @@ class Generating(Body):
             raise OptionError("adapter cannot be given when model names an adapter", "adapter")
         given |= {
             "max_tokens": max_tokens,
-            "top_k": self.top_k and max(self.top_k, 0),
-            "logit_bias": self.logit_bias and {int(token): bias for token, bias in self.logit_bias.items()},
-            "constraint": self._constraint(shape and shape.constraint()),
+            "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            "constraint": self._constraint(shape.constraint() if shape else None),
             "adapter": target.adapter or self.adapter,
         }
         return cast(Options, {name: value for name, value in given.items() if value is not None})

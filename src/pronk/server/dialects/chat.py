@@ -60,7 +60,7 @@ class ChatBody(Generating):
     logprobs: bool = False
     top_logprobs: TopCount | None = None
     response_format: Format | None = None
-    tools: list[Tool] = []
+    tools: list[Tool] = Field([])
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
     stream_options: StreamOptions | None = None

@@ -7,6 +7,7 @@ from typing import TypeAlias, cast
 from pydantic import Field
 
 from pronk.api.infill import infill_request
+from pronk.api.jobs import encode_prompt
 from pronk.engine.request import Options, Prompt, Request
 from pronk.engine.results import Completion
 from pronk.errors import OptionError, UnsupportedError
@@ -26,11 +27,7 @@ def each_prompt(given: Prompts, field: str) -> Sequence[Prompt]:
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    """Text gets the BOS that the model asks for, unless it spells one. Ids stay as they are."""
-    if not isinstance(prompt, str):
-        return list(prompt)
-    ids, bos = tokenizer.encode(prompt), tokenizer.bos_id
-    return [bos, *ids] if bos is not None and (tokenizer.adds_bos or not ids) and ids[:1] != [bos] else ids
+    return encode_prompt(tokenizer, prompt) if isinstance(prompt, str) else list(prompt)
 
 
 class CompletionBody(Generating):
@@ -70,7 +67,7 @@ class CompletionExchange(Exchange):
             except UnsupportedError as error:
                 if suffix:  # with nothing after the gap, any model can fill it
                     raise OptionError(str(error), "suffix") from None
-        return Request(prompt_ids(model.tokenizer, prompt), options)
+        return Request(prompt_ids(model.tokenizer, prompt) if self._body.echo else prompt, options)
 
     def response(self, results: Sequence[Completion]) -> Json:
         choices = [

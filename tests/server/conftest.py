@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+
+from tests.model.adapters.peft_models import lora
+from tests.server.process import KEY, serve
+from tests.shared import smollm2
+from tests.tiny import tiny_model
+
+FIM_TOKENS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"]
+
+
+@pytest.fixture(scope="package")
+def smol():
+    """A trained model, with every default."""
+    with serve(smollm2(), "--alias", "smol") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def coder_folder(tmp_path_factory):
+    """A random StarCoder2 that can fill in the middle."""
+    from tokenizers import Tokenizer
+
+    folder = tmp_path_factory.mktemp("models") / "coder"
+    shutil.copytree(tiny_model("starcoder2", vocab_size=324, max_position_embeddings=4096).path, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(FIM_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def adapter_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate(("first", "second"), 1):
+        shutil.copytree(lora("llama", seed).path, folder / name)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def tiny(coder_folder, adapter_dir):
+    """Two random models, llama and coder, behind a key."""
+    flags = ["--api-key", KEY, "--adapter-dir", adapter_dir, "--adapter", f"tuned={adapter_dir / 'first'}"]
+    flags += ["--allow-origin", "https://friend.example", "--allow-host", "box.example", "--alias", "gpt-*"]
+    with serve(tiny_model("llama").path, coder_folder, *flags) as server:
+        yield server
