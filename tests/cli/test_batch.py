@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 import pronk
 from pronk.cli import main
@@ -69,14 +70,16 @@ def test_openai_lines_give_rows_that_the_openai_package_reads(job, model):
         "/v1/chat/completions": {"messages": MESSAGES, "response_format": shape, "max_completion_tokens": 200},
         "/v1/completions": {"prompt": "Once", "max_tokens": 9, "temperature": 0, "n": 2},
         "/v1/embeddings": {"input": "Once"},
+        "/v1/responses": {"input": "Once"},
     }
     job.write(*({"custom_id": u, "method": "POST", "url": u, "body": {"model": "gpt", **b}} for u, b in bodies.items()))
-    assert job.run("--template", "llama2", "--seed", "1") == 0
+    assert job.run("--template", "llama2", "--seed", "1", "--max-tokens", "3") == 0
     rows = job.rows()
     assert [(row["custom_id"], row["response"]["status_code"], row["error"]) for row in rows] == [
         (url, 200, None) for url in bodies
     ]
-    chat, completion, embedding = (row["response"]["body"] for row in rows)
+    chat, completion, embedding, response = (row["response"]["body"] for row in rows)
+    assert Response.model_validate(response).usage.output_tokens == 3
     jsonschema.validate(json.loads(ChatCompletion.model_validate(chat).choices[0].message.content), SCHEMA)
     expected = model.generate("Once", max_tokens=9, temperature=0).text
     assert [choice.text for choice in Completion.model_validate(completion).choices] == [expected] * 2

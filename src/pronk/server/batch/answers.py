@@ -11,12 +11,14 @@ from pronk.server.dialects.bodies import Json, Part
 from pronk.server.dialects.chat import ChatBody
 from pronk.server.dialects.completions import CompletionBody
 from pronk.server.dialects.embeddings import EmbeddingBody
+from pronk.server.dialects.responses import ResponsesBody
 from pronk.server.problems import Problem
 
-_Body = ChatBody | CompletionBody | EmbeddingBody
+_Body = ChatBody | CompletionBody | ResponsesBody | EmbeddingBody
 _BODIES: dict[str, type[_Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
     "/v1/embeddings": EmbeddingBody,
 }
 
@@ -38,15 +40,19 @@ class Answerer:
             if line.fault or line.fields is None:
                 raise OptionError(str(line.fault))
             kind, fields = _unwrap(line.fields)
-            return 200, await self._respond(kind.read(fields if kind is EmbeddingBody else self._completed(fields)))
+            return 200, await self._respond(kind.read(self._completed(kind, fields)))
         except (OptionError, UnsupportedError, NumericError) as error:
             problem = Problem.of(error, fields)
             return problem.status, problem.for_openai()
 
-    def _completed(self, fields: Json) -> Json:
+    def _completed(self, kind: type[_Body], fields: Json) -> Json:
         given = {name: value for name, value in fields.items() if value is not None}
-        overruled = {"grammar"} if "response_format" in given else set()
-        return {name: value for name, value in self._defaults.items() if name not in overruled} | given
+        defaults = {} if kind is EmbeddingBody else dict(self._defaults)
+        if "response_format" in given or (isinstance(text := given.get("text"), dict) and text.get("format")):
+            defaults.pop("grammar", None)
+        if kind is ResponsesBody:
+            defaults["max_output_tokens"] = defaults.pop("max_tokens", None)
+        return defaults | given
 
     async def _respond(self, body: _Body) -> Json:
         target = self._target(body.model)

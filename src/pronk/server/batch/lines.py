@@ -68,9 +68,9 @@ class Lines:
                     rest = text
                     while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
                         rest = file.readline(MAX_LINE_CHARACTERS + 1)
-                    if rest is not text:
-                        yield number, text
-                    elif text := text.lstrip("\ufeff").strip():  # files joined by `cat` have a mark on later lines too
+                    if rest is text:  # one that is too long stays so
+                        text = text.lstrip("\ufeff").strip()  # files joined by `cat` have a mark on later lines too
+                    if text:
                         yield number, text
         except OSError as error:
             raise OptionError(f"{self.path}: {error.strerror}") from None

@@ -1,0 +1,264 @@
+"""Hold a conversation. Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.
+
+Piped input gives one message on each line. Replies go to stdout; reasoning and notices go to stderr.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, takewhile
+from typing import TYPE_CHECKING, TextIO
+
+from pronk.cli import flags
+from pronk.cli.run import _LLAMA2C_STEPS, _is_llama2c
+from pronk.errors import ContextError, OptionError
+
+if TYPE_CHECKING:
+    from pronk.api.chat import ChatOptions, Reply, Turn
+    from pronk.api.model import Model
+
+_FENCE = '"""'
+_HELP = f"""\
+/retry         answer the last message again
+/undo          forget the last message and its reply
+/clear         forget everything but the system prompt
+/system TEXT   change the system prompt; alone, remove it
+/exit          leave, as Ctrl-D does
+{_FENCE}            on a line by itself, opens and closes a message of several lines
+Ctrl-C         stop the reply, or drop the line"""
+_MOST_RESERVED = 2048  # tokens kept free for a reply of unknown length
+# A model's text must not drive the terminal, so control characters are shown as their pictures.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | dict.fromkeys(range(127, 160), "�")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
+    parser.add_argument("-y", "--system-prompt", "--system", metavar="TEXT")
+    flags.add_generation_flags(parser)
+    flags.add_load_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    _converse(args, "", steps=None)
+
+
+def converse(args: argparse.Namespace, first_message: str) -> None:
+    """llama2.c's chat mode, in which `args.steps` counts every token of the conversation."""
+    is_default = args.steps is None and args.max_tokens is None and _is_llama2c(args.model)
+    _converse(args, first_message, _LLAMA2C_STEPS if is_default else args.steps)
+
+
+def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -> None:
+    from pronk.api.load import load
+    from pronk.text.chat import ChatTemplate
+
+    options: ChatOptions = {**flags.generation_options(args)}
+    with load(args.model, **flags.load_options(args)) as model:
+        if _is_llama2c(args.model):
+            model.template = model.template or ChatTemplate.resolve(model.tokenizer, "llama2")
+            options["stop_token_ids"] = model.tokenizer.end_ids  # its stories end on BOS, but its replies on EOS
+        if steps is not None and not 0 < steps < model.context:
+            steps = model.context
+        conversation = Conversation(model, options, args.system_prompt, steps)
+        is_typed = bool(sys.stdin) and not sys.stdin.closed and sys.stdin.isatty()
+        if is_typed:
+            _notice(f"{model.name}; /help lists the commands")
+        if first_message:
+            conversation.say(first_message)
+        messages = _typed_messages() if is_typed else _messages(_piped_lines())
+        while not conversation.is_over and (text := next(messages, "/exit")).strip() not in ("/exit", "/quit"):
+            try:
+                _obey(conversation, text)
+            except OptionError as error:
+                if not is_typed:
+                    raise
+                _notice(str(error))
+            except KeyboardInterrupt:
+                if not is_typed:
+                    raise
+                _notice("stopped")
+
+
+def _obey(conversation: Conversation, text: str) -> None:
+    match text.split(maxsplit=1):
+        case []:
+            pass
+        case ["/help"]:
+            print(_HELP, file=sys.stderr)
+        case ["/retry"]:
+            conversation.say(conversation.undo())
+        case ["/undo"]:
+            conversation.undo()
+            _notice("forgot the last turn")
+        case ["/clear"]:
+            conversation.turns.clear()
+            _notice("forgot the conversation")
+        case ["/system", *rest]:
+            conversation.system = rest[0] if rest else None
+            _notice(f"{'changed' if rest else 'removed'} the system prompt")
+        case _:
+            conversation.say(text)
+
+
+class Conversation:
+    """With `steps`, it is over after that many tokens. Without, the oldest turns make way when the context fills."""
+
+    def __init__(self, model: Model, options: ChatOptions, system: str | None, steps: int | None) -> None:
+        self.system, self.turns, self.is_over = system, list[tuple[str, str]](), False
+        self._model, self._options, self._steps = model, options, steps
+        self._room, self._n_replies = _longest_sequence(model), 0
+        model.submit(self._turn([], "", options).request).cancel()  # finds a bad flag before anything is typed
+
+    def say(self, text: str) -> None:
+        """Print the reply as it comes. Whatever was printed is remembered, even if the reply is interrupted."""
+        from pronk.api.chat import ChatStream
+        from pronk.text.reply import Content, Reasoning
+
+        if (turn := self._fitted(text) if self._steps is None else self._counted(text, self._steps)) is None:
+            return
+        self._n_replies += 1
+        pieces, is_reasoning = list[str](), False
+        with ChatStream(turn, self._model.submit(turn.request)) as stream:
+            try:
+                for part in stream:
+                    if isinstance(part, Reasoning):
+                        _write(part.text, sys.stderr, dim=True)
+                    elif isinstance(part, Content):
+                        _write("\n\n" * is_reasoning, sys.stderr)
+                        pieces.append(part.text)
+                        _write(part.text, sys.stdout)
+                    is_reasoning = isinstance(part, Reasoning)
+            finally:
+                self.turns.append((text, "".join(pieces)))
+                print(flush=True)
+            self._report(stream.result())
+
+    def undo(self) -> str:
+        """Returns the message that it forgot."""
+        if not self.turns:
+            raise OptionError("nothing has been said yet")
+        return self.turns.pop()[0]
+
+    def _turn(self, turns: list[tuple[str, str]], text: str, options: ChatOptions) -> Turn:
+        from pronk.api.chat import Turn
+
+        said = [] if self.system is None else [("system", self.system)]
+        said += chain.from_iterable((("user", asked), ("assistant", answer)) for asked, answer in turns)
+        if (seed := options.get("seed")) is not None:  # or /retry would repeat itself
+            options = options | {"seed": (seed + self._n_replies) % 2**64}
+        messages = [{"role": role, "content": content} for role, content in [*said, ("user", text)]]
+        return Turn(self._model.template, messages, options)
+
+    def _fitted(self, text: str) -> Turn:
+        def without(n_dropped: int) -> Turn:
+            return self._turn(self.turns[n_dropped:], text, self._options)
+
+        reserved = min(self._options.get("max_tokens") or _MOST_RESERVED, self._room // 4)
+        if len((turn := without(0)).request.prompt) + reserved <= self._room:
+            return turn
+        # Down to half, since after each drop all that remains is computed again.
+        n_dropped = bisect_left(
+            range(len(self.turns)), True, key=lambda n: len(without(n).request.prompt) <= self._room // 2
+        )
+        if (n_tokens := len((turn := without(n_dropped)).request.prompt)) >= self._room:
+            raise ContextError(f"that message needs {n_tokens:,} tokens, but the context is {self._room:,}")
+        if n_dropped:
+            del self.turns[:n_dropped]
+            _notice(f"the context is full: dropped the oldest {'turn' if n_dropped == 1 else f'{n_dropped} turns'}")
+        return turn
+
+    def _counted(self, text: str, steps: int) -> Turn | None:
+        n_left = steps + 1 - len(self._turn(self.turns, text, self._options).request.prompt)
+        if n_left > 0:
+            return self._turn(self.turns, text, self._options | {"max_tokens": n_left})
+        self._run_out()
+        return None
+
+    def _run_out(self) -> None:
+        self.is_over = True
+        _notice(f"the conversation has reached its {self._steps:,} steps; -n sets them")
+
+    def _report(self, reply: Reply) -> None:
+        n_new = len(reply.tokens)
+        if reply.finish_reason == "stop":
+            if n_new > 1 and sys.stderr.isatty():
+                _notice(f"{n_new} tokens at {(n_new - 1) / reply.timings.generate_seconds:,.1f} tok/s")
+        elif self._steps is not None:
+            self._run_out()
+        elif n_new == self._options.get("max_tokens"):
+            _notice("cut off by the token limit")
+        else:
+            _notice(f"cut off by the context of {self._room:,} tokens")
+
+
+def _longest_sequence(model: Model) -> int:
+    """The context, unless the KV cache holds less."""
+    from pronk.engine.request import Request
+
+    def is_refused(n_tokens: int) -> bool:
+        try:
+            model.submit(Request([0], {"max_tokens": n_tokens})).cancel()
+        except ContextError:
+            return True
+        return False
+
+    return bisect_left(range(1, model.context + 1), True, key=is_refused)
+
+
+def _messages(lines: Iterator[str]) -> Iterator[str]:
+    for line in lines:
+        yield "\n".join(takewhile(lambda each: each.strip() != _FENCE, lines)) if line.strip() == _FENCE else line
+
+
+def _piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.closed:
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+        try:
+            yield from (line.removesuffix("\n") for line in sys.stdin)
+        except UnicodeError:
+            raise OptionError("standard input is not UTF-8 text") from None
+
+
+def _typed_messages() -> Iterator[str]:
+    with suppress(ImportError):  # Windows has none, and its console edits lines itself
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # so that a paste of several lines is one message
+    while True:
+        try:
+            yield from _messages(_typed_lines())
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            _notice("Ctrl-D or /exit leaves")
+        except EOFError:
+            print(file=sys.stderr)
+            return
+
+
+def _typed_lines() -> Iterator[str]:
+    is_fenced = False
+    while True:
+        prompt = "... " if is_fenced else ">>> "
+        if not sys.stdout.isatty():  # `input` would put its prompt among the replies
+            _write(prompt, sys.stderr)
+        line = input(prompt if sys.stdout.isatty() else "")
+        is_fenced ^= line.strip() == _FENCE
+        yield line
+
+
+def _notice(text: str) -> None:
+    _write(f"[{text}]\n", sys.stderr, dim=True)
+
+
+def _write(text: str, stream: TextIO, dim: bool = False) -> None:
+    if text and stream.isatty():
+        text = text.replace("\r", "").translate(_VISIBLE)
+        if dim and "NO_COLOR" not in os.environ and sys.platform != "win32":
+            text = f"\x1b[2m{text}\x1b[0m"
+    print(text, end="", file=stream, flush=True)
