@@ -72,10 +72,9 @@ def test_a_plain_script_runs_a_padded_batch():
     ids = np.array([TOKENS[:40], [0] * 7 + TOKENS[20:53]])
     positions = np.maximum(mask.cumsum(1) - 1, 0)
     pasts = {each.name: np.zeros((2, 2, 0, 8), np.float32) for each in session.get_inputs()[3:]}
-    names = [name.replace("past_key_values", "present") for name in pasts]
     for start, stop in [(0, 39), (39, 40)]:
         feeds = {"input_ids": ids[:, start:stop], "position_ids": positions[:, start:stop]}
-        logits, *presents = session.run(["logits", *names], {**feeds, "attention_mask": mask[:, :stop], **pasts})
+        logits, *presents = session.run(None, {**feeds, "attention_mask": mask[:, :stop], **pasts})
         pasts = dict(zip(pasts, presents, strict=True))
     assert_allclose(logits[:, 0], [tiny.logits(TOKENS[:40])[-1], tiny.logits(TOKENS[20:53])[-1]], atol=1e-3)
 
@@ -92,6 +91,13 @@ def test_large_weights_go_to_external_data(split, memory_limit, tmp_path, monkey
     assert reports[-1][0] == reports[-1][1]
     logits = stepwise_logits(open_runner(tmp_path, memory_limit=memory_limit), TOKENS)
     assert_allclose(logits, tiny.logits(TOKENS), atol=1e-3)
+
+
+def test_a_layer_has_the_interface_of_llama_onnx_in_order():
+    layer = onnx.load(exported(tiny_model("llama").path, True, "f16") / "decoder-merge-1.onnx").graph
+    names = " ".join(value.name for value in (*layer.input, *layer.output))
+    assert names == "hidden_in attn_mask position_ids past_key_in past_value_in hidden_out past_key past_value"
+    assert {value.type.tensor_type.elem_type for value in layer.output} == {onnx.TensorProto.FLOAT16}
 
 
 def test_longrope_survives_the_way_through_gguf(tmp_path):

@@ -76,7 +76,7 @@ def test_a_graph_that_gives_only_its_last_row_still_gives_every_row_wanted(tmp_p
     model.graph.node[-1].output[0] = "all"
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1]), "last"))
     model.graph.node.append(onnx.helper.make_node("Gather", ["all", "last"], ["logits"], axis=1))
-    model.graph.output[-1].type.tensor_type.shape.dim[1].dim_value = 1
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
     onnx.save(model, folder / "model.onnx")
     runner = open_runner(folder)
     assert feed(runner, TOKENS[:5], 0, n_outputs=0).shape == (0, 320)

@@ -88,7 +88,7 @@ def _whole_graph(decoder: Decoder, form: WeightFormat) -> GraphBuilder:
         x = steps.run_layer(ops, decoder, index, x)
     logits = ops.cast(steps.logits(ops, decoder, steps.final_hidden(ops, decoder, x)))
     shape = node("Concat", node("Shape", ops.tokens), [decoder.vocab_size], axis=0)
-    graph.output(node("Reshape", logits, shape), "logits", np.float32, [*rows, decoder.vocab_size])
+    graph.output(node("Reshape", logits, shape), "logits", np.float32, [*rows, decoder.vocab_size], first=True)
     return graph
 
 
@@ -105,7 +105,9 @@ def _split_graphs(decoder: Decoder, form: WeightFormat) -> dict[str, GraphBuilde
         return Value(ops.graph.node("Squeeze", ops.graph.input(name, between, [1, "N", decoder.width]), [0]), between)
 
     def give(ops: GraphOps, x: Value, name: str, width: int = decoder.width) -> None:
-        ops.graph.output(ops.graph.node("Unsqueeze", ops.cast(x, between), [0]), name, between, [1, "N", width])
+        ops.graph.output(
+            ops.graph.node("Unsqueeze", ops.cast(x, between), [0]), name, between, [1, "N", width], first=True
+        )
 
     ops = begin(layout.EMBED)
     ops.tokens = ops.graph.input("input", np.int64, [1, "N"])

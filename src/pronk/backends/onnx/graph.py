@@ -54,9 +54,10 @@ class GraphBuilder:
         self._graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
         return name
 
-    def output(self, value: str, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> None:
+    def output(self, value: str, name: str, dtype: DTypeLike, shape: Sequence[int | str], first: bool = False) -> None:
         self._output_names[value] = name
-        self._graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+        place = 0 if first else len(self._graph.output)
+        self._graph.output.insert(place, helper.make_tensor_value_info(name, element_type(dtype), shape))
 
     def weight(self, name: str, stream: Stream) -> str:
         self._streams.setdefault(name, stream)
