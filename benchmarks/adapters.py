@@ -3,6 +3,7 @@
 python benchmarks/adapters.py lora MODEL     one adapter, and a batch of eight
 python benchmarks/adapters.py xlora MODEL    X-LoRA against a plain step
 python benchmarks/adapters.py peft FOLDER    X-LoRA against PEFT's, on a Hugging Face model in float32
+python benchmarks/adapters.py gates CONFIG   training an AnyMoE's gates against one pass over its prompts
 """
 
 import argparse
@@ -12,11 +13,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 
 import numpy as np
 
 import pronk
+from pronk.api.moe import train_moe
+from pronk.engine.request import Request
+from pronk.formats.expert_rows import read_expert_rows
 from pronk.formats.safetensors_writer import write_safetensors
+from pronk.model.adapters.anymoe_config import read_config
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.parts import Decoder, Linear, find
 
@@ -57,8 +63,6 @@ def step_bytes(decoder: Decoder) -> int:
 
 def step_seconds(model: pronk.Model, adapters: list[str | None], n_tokens: int, prompt_length: int = 1) -> float:
     """For one step of generation, with a request for each of `adapters`."""
-    from pronk.engine.request import Request
-
     options = {"max_tokens": n_tokens + 1, "temperature": 0, "ignore_eos": True}
     requests = [Request(rng.integers(100, 1000, prompt_length).tolist(), {**options, "adapter": a}) for a in adapters]
     handles = [model.submit(request) for request in requests]
@@ -114,12 +118,28 @@ def peft(source: str, decoder: Decoder, folder: Path) -> None:
     compare("X-LoRA after 32 tokens: pronk, PEFT", lambda: step_seconds(ours, [None], 16, 32), peft_step)
 
 
+def gates(path: str) -> None:
+    """Both sides load the model. This writes the config's gates again."""
+    config = read_config(path)
+    prompts = [row.prompt for row in read_expert_rows(config.dataset, len(config.experts) + 1)]
+
+    def one_pass() -> None:
+        model = pronk.load(config.base)
+        model.embed([model.template.encode([{"role": "user", "content": prompt}]) for prompt in prompts])
+
+    one, training = timeit(one_pass, number=1), timeit(lambda: train_moe(path), number=1)
+    print(f"one pass: {one:.1f} s; training for {config.epochs} epochs: {training:.1f} s")
+
+
 def main() -> None:
     cases = {"lora": lora, "xlora": xlora, "peft": peft}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=cases)
+    parser.add_argument("case", choices=[*cases, "gates"])
     parser.add_argument("model")
     args = parser.parse_args()
+    if args.case == "gates":
+        gates(args.model)
+        return
     with tempfile.TemporaryDirectory() as folder:
         cases[args.case](args.model, open_checkpoint(args.model).decoder, Path(folder))
 

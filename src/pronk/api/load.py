@@ -84,5 +84,5 @@ def _load_draft(options: LoadOptions, tokenizer: Tokenizer, target: Runner, prog
             raise OptionError(f"{source} cannot draft for this model: their vocabularies differ at id {token}", "draft")
     shared: LoadOptions = {"threads": options.get("threads"), "device": options.get("device", "auto")}
     settings = Settings(context=min(target.spec.context, checkpoint.decoder.context), threads=shared["threads"])
-    decoder = prepare_decoder(checkpoint, {**shared, "quantize": options.get("quantize")}, progress)
+    decoder = prepare_decoder(checkpoint, {"threads": shared["threads"], "quantize": options.get("quantize")}, progress)
     return make_runner(decoder, settings, shared, progress)

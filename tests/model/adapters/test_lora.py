@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import pronk
 from pronk.cli import main
+from pronk.engine.request import Request
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
 from pronk.formats import hub
 from tests.model.adapters.peft_models import TOKENS, lora, together
@@ -139,8 +140,6 @@ def test_a_hub_id_downloads_only_the_adapter(monkeypatch, tmp_path):
 
 
 def test_a_mixed_batch_and_the_prefix_cache_leave_each_request_its_own_bits():
-    from pronk.engine.request import Request
-
     paths = {"a": lora("llama").path, "b": lora("llama", use_dora=True).path}
     choices = ["a", "b", None, {"a": 0.5}, ["b", "a"], "a"]
     cold = [bits(load("llama", adapters=paths, threads=1).generate(TOKENS, adapter=each, **GREEDY)) for each in choices]
@@ -250,6 +249,13 @@ def test_an_adapter_of_experts_can_only_be_merged(tmp_path):
     tensors = load_file(tiny_model("mixtral").path / "model.safetensors")
     save_file(tensors | {f"{module}.weight": tensors[f"{module}.weight"] + 1.5 * b @ a}, by_hand / "model.safetensors")
     assert_allclose(load("mixtral", merge=folder).logits(TOKENS), pronk.load(by_hand).logits(TOKENS), atol=1e-3)
+
+
+def test_a_hundred_adapters_are_served_at_once():
+    model = load("llama", adapters={str(n): lora("llama", seed=1 + n % 2).path for n in range(100)})
+    results = model.generate_many([Request(TOKENS[:5], {"adapter": name}) for name in model.adapters], **GREEDY)
+    assert bits(results[0]) != bits(results[1])
+    assert [bits(result) for result in results] == [bits(results[0]), bits(results[1])] * 50
 
 
 def test_a_weight_of_zero_is_the_base():

@@ -23,7 +23,7 @@ _TENSOR = re.compile(
 )
 _PASSED_OVER = re.compile(
     r"\b(vision_tower|multi_modal_projector)\."
-    r"|^base_model\.(internal_xlora_classifier|lora_model(?!.*\.lora_))"  # an X-LoRA's adapter holds its whole model too
+    r"|^base_model\.(internal_xlora_classifier|lora_model(?!.*\.lora_))"  # saved with each adapter of an X-LoRA
 )
 
 # Every other key must be empty or false, so that a variant which PEFT adds later is refused too.
