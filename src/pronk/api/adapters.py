@@ -122,7 +122,7 @@ def weighted(choice: object, option: str) -> list[tuple[str | Path, float]]:
     pairs = [each if isinstance(each, tuple) and len(each) == 2 else (each, 1.0) for each in items]
     checked = []
     for name, weight in pairs:
-        if not isinstance(weight, Real) or not (weight < _MAX_WEIGHT and -weight < _MAX_WEIGHT):
+        if not isinstance(weight, Real) or not abs(weight) < _MAX_WEIGHT:  # type: ignore[operator]
             raise OptionError(f"{option}: a weight must be a number within ±1e6, not {reprlib.repr(weight)}", option)
         checked.append((check_source(name, option), float(weight)))
     return checked
