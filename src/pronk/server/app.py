@@ -4,7 +4,6 @@ import base64
 import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,7 +50,7 @@ def create_app(models: Sequence[Servable], config: ServerConfig | None = None) -
     config = config or ServerConfig()
     catalog, queue = Catalog(models, config.aliases), Queue(config.max_queue)
     metrics = Metrics(catalog, queue)
-    app = FastAPI(title="pronk", version=version("pronk"), docs_url=None, redoc_url=None, openapi_url=None)
+    app = FastAPI(title="pronk", version="1", docs_url=None, redoc_url=None, openapi_url=None)
     bodies = _add_work(app, catalog, queue, config.adapter_dir and config.adapter_dir.resolve())
     _add_status(app, catalog, metrics)
     _add_pages(app, bodies)

@@ -67,7 +67,7 @@ class CompletionExchange(Exchange):
             except UnsupportedError as error:
                 if suffix:  # with nothing after the gap, any model can fill it
                     raise OptionError(str(error), "suffix") from None
-        return Request(prompt_ids(model.tokenizer, prompt) if self._body.echo else prompt, options)
+        return Request(prompt_ids(model.tokenizer, prompt), options)
 
     def response(self, results: Sequence[Completion]) -> Json:
         choices = [
