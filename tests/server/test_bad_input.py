@@ -10,7 +10,8 @@ GOOD = {
     MESSAGES: {"messages": HELLO, "max_tokens": 1},
     RESPONSES: {"input": "a"},
     "/v1/embeddings": {"input": "a"},
-    "/infill": {"model": "coder"},
+    "/infill": {"model": "coder", "n_predict": 8},
+    "/completion": {"prompt": "a"},
     "/detokenize": {},
 }
 UNIQUE = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "array", "uniqueItems": True}}}
@@ -115,12 +116,13 @@ def test_schemathesis_finds_no_server_error(tiny, usual):
             suppress_health_check=list(HealthCheck),
         )
         def check(case):
-            if isinstance(case.body, dict):  # a random model name would end most requests early
-                case.body = case.body | {"model": "coder" if "fi" in case.path else None}
-            response = case.call(base_url=tiny.url, headers={"X-Api-Key": KEY})
-            statuses.append(response.status_code)
-            assert response.status_code < 500, case.body
+            answers = [(case.call(base_url=tiny.url, headers={"X-Api-Key": KEY}).status_code, case.body)]
+            if isinstance(case.body, dict) and case.path in GOOD:  # alone, a field gets past the others' faults
+                bodies = [GOOD[case.path] | {name: value} for name, value in case.body.items()]
+                answers += [(tiny.call(case.path, body).status, body) for body in bodies]
+            statuses.extend(status for status, _ in answers)
+            assert [body for status, body in answers if status >= 500] == []
 
         if operation.body or "{" in operation.path:
             check()
-    assert {200, 400} <= set(statuses)
+    assert min(statuses.count(200), statuses.count(400)) > 100

@@ -27,7 +27,10 @@ def each_prompt(given: Prompts, field: str) -> Sequence[Prompt]:
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    return encode_prompt(tokenizer, prompt) if isinstance(prompt, str) else list(prompt)
+    try:
+        return encode_prompt(tokenizer, prompt) if isinstance(prompt, str) else list(prompt)
+    except OptionError as error:
+        raise OptionError(str(error), "prompt") from None
 
 
 class CompletionBody(Generating):

@@ -23,7 +23,7 @@ def event(data: Json) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
-def named_event(name: str, **data: object) -> str:
+def named_event(name: str, /, **data: object) -> str:
     return f"event: {name}\n{event({'type': name, **data})}"
 
 

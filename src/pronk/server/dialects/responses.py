@@ -167,7 +167,7 @@ class ResponsesExchange(Exchange):
                 yield self._event("content_part.done", **place, part=_part(block))
             yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
-    def _event(self, name: str, **data: object) -> str:
+    def _event(self, name: str, /, **data: object) -> str:
         return named_event(f"response.{name}", sequence_number=next(self._numbers), **data)
 
     def _item_id(self, block: Block) -> str:
