@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import signal
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, takewhile
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 
 from pronk.cli import flags
 from pronk.cli.run import _LLAMA2C_STEPS, _is_llama2c
@@ -22,6 +23,7 @@ from pronk.errors import ContextError, OptionError
 if TYPE_CHECKING:
     from pronk.api.chat import ChatOptions, Reply, Turn
     from pronk.api.model import Model
+    from pronk.engine.handle import Handle
 
 _FENCE = '"""'
 _HELP = f"""\
@@ -58,7 +60,7 @@ def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -
     from pronk.api.load import load
     from pronk.text.chat import ChatTemplate
 
-    options: ChatOptions = {**flags.generation_options(args)}
+    options = cast("ChatOptions", flags.generation_options(args))
     with load(args.model, **flags.load_options(args)) as model:
         if _is_llama2c(args.model):
             model.template = model.template or ChatTemplate.resolve(model.tokenizer, "llama2")
@@ -124,7 +126,8 @@ class Conversation:
             return
         self._n_replies += 1
         pieces, is_reasoning = list[str](), False
-        with ChatStream(turn, self._model.submit(turn.request)) as stream:
+        handle = self._model.submit(turn.request)
+        with _ctrl_c_cancels(handle), ChatStream(turn, handle) as stream:
             try:
                 for part in stream:
                     if isinstance(part, Reasoning):
@@ -195,6 +198,20 @@ class Conversation:
             _notice("cut off by the token limit")
         else:
             _notice(f"cut off by the context of {self._room:,} tokens")
+
+
+@contextmanager
+def _ctrl_c_cancels(handle: Handle) -> Iterator[None]:
+    """Holds the KeyboardInterrupt back until the step has ended, so that it never lands inside the engine."""
+    from pronk.engine.driver import CancelledError
+
+    usual = signal.signal(signal.SIGINT, lambda *_: handle.cancel())
+    try:
+        yield
+    except CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _longest_sequence(model: Model) -> int:
