@@ -29,5 +29,9 @@ class DeviceError(Error):
     """The hardware is missing, or too small for the job."""
 
 
+class DeviceMemoryError(DeviceError):
+    """A GPU has too little memory for what was put on it."""
+
+
 class NumericError(Error):
     """The model computed NaN or infinity."""

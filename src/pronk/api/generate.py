@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator, Sized
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Unpack, overload
 
 from pronk.api.progress import slow_progress
 from pronk.engine.request import Options, Prompt, Request
@@ -51,13 +51,23 @@ class GenerateMethods(ABC):
                 if delta.text:
                     yield delta.text
 
+    @overload
+    def generate_many(
+        self, prompts: Collection[Prompt | Request], *, progress: bool | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate_many(
+        self, prompts: Iterator[Prompt | Request], *, progress: bool | None = None, **options: Unpack[Options]
+    ) -> Iterator[Completion]: ...
+
     def generate_many(
         self, prompts: Iterable[Prompt | Request], *, progress: bool | None = None, **options: Unpack[Options]
-    ) -> Iterator[Completion]:
-        """Yield each prompt's result in order, computing many at once and reading `prompts` only as needed.
+    ) -> Iterable[Completion]:
+        """Each prompt's result, in order, computing many at once. A list gives a list.
 
-        An item may be a `Request`, whose options are laid over the common ones. An item that fails raises its error
-        when its turn comes.
+        An iterator gives an iterator, and is read only as needed, so memory stays flat. An item may be a `Request`,
+        whose options are laid over the common ones. An item that fails raises its error when its turn comes.
         """
         if isinstance(prompts, str):
             raise OptionError("generate_many takes several prompts; for one, use generate", "prompts")
@@ -65,7 +75,9 @@ class GenerateMethods(ABC):
             replace(item, options=options | item.options) if isinstance(item, Request) else Request(item, options)
             for item in prompts
         )
-        return self._in_order(requests, len(prompts) if isinstance(prompts, Sized) else None, progress)
+        if isinstance(prompts, Collection):
+            return list(self._in_order(requests, len(prompts), progress))
+        return self._in_order(requests, None, progress)
 
     def _in_order(self, requests: Iterator[Request], total: int | None, progress: bool | None) -> Iterator[Completion]:
         queue: deque[Handle] = deque()

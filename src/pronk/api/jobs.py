@@ -19,7 +19,7 @@ from pronk.model.runner import RunnerSpec
 from pronk.text.stops import StopFilter
 from pronk.text.tokenizer import Tokenizer
 
-# For a model whose files give no sampling settings. Any that they do give replace all of these.
+# For a model whose files do not say how to draw. If they give any such setting, none of these applies.
 COOL_SAMPLING = {"temperature": 0.7, "top_p": 0.9, "min_p": 0.05}
 
 MAX_SAMPLES = 1024
@@ -42,7 +42,9 @@ class JobMaker:
         self._spec, self._tokenizer, self._end_ids = spec, tokenizer, end_ids
         self._longest = longest_sequence(spec)
         self._constraints = ConstraintCompiler(tokenizer, spec.vocab_size, end_ids)
-        self.defaults: Mapping[str, float] = dict(sampling or COOL_SAMPLING)
+        self.defaults: Mapping[str, float] = dict(
+            sampling if sampling.keys() - {"repetition_penalty"} else {**COOL_SAMPLING, **sampling}
+        )
 
     def make(self, request: Request) -> Job:
         for unknown in request.options.keys() - Options.__optional_keys__:

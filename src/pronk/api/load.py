@@ -1,12 +1,15 @@
 """From a source and options to a Model."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from pronk.api.adapters import Adapters, no_adapters, open_adapters
+from pronk.api.budget import origin_of
 from pronk.api.model import Model
+from pronk.api.onnx import is_onnx, load_onnx
 from pronk.api.options import LoadOptions
 from pronk.api.runners import make_runner, settings_from
 from pronk.api.weights import prepare_decoder
@@ -20,6 +23,8 @@ from pronk.model.runner import Runner
 from pronk.text.chat import ChatTemplate
 from pronk.text.tokenizer import Tokenizer
 
+RunnerMaker = Callable[[Decoder, Settings, LoadOptions, bool | None], Runner]
+
 
 def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[LoadOptions]) -> Model:
     """Load a model from a file, a folder, or a hub id with an optional ":file.gguf" or ":Q4_K_M".
@@ -28,12 +33,25 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
     """
     for unknown in options.keys() - LoadOptions.__optional_keys__:
         raise OptionError(f"load has no option {unknown!r}", unknown)
+    if is_onnx(source, options.get("revision")):
+        return load_onnx(source, options)
+    if options.get("providers"):
+        raise OptionError("providers apply only to ONNX models; choose a device instead", "providers")
+    return load_onto(make_runner, source, options, progress)
+
+
+def load_onto(make: RunnerMaker, source: str | Path, options: LoadOptions, progress: bool | None) -> Model:
+    """`load`, with the runner that `make` builds."""
     checkpoint = open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
-    settings = settings_from(options, checkpoint.decoder)
+    settings = replace(settings_from(options, checkpoint.decoder.context), origin=origin_of(checkpoint, options))
     with ThreadPoolExecutor(1) as pool:  # weights are packed by native code, which leaves Python free for this
         text = pool.submit(_load_text, checkpoint, options)
         decoder = prepare_decoder(checkpoint, options, progress, options.get("anymoe"))
-        runner, adapters = _load_runner(checkpoint, decoder, settings, options, progress)
+        adapters = open_adapters(checkpoint, decoder, options)  # first, so that a wrong one need not wait for weights
+        draft = _load_draft(options, text, settings.context or decoder.context, progress)
+        if settings.memory_limit:
+            text.result()  # its memory counts
+        runner = _with_adapters(adapters, decoder, settings, lambda chosen: make(decoder, chosen, options, progress))
         tokenizer, template = text.result()
     return Model(
         runner,
@@ -44,8 +62,8 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
         template=template,
         threads=settings.threads or usable_cores(),
         speculate=options.get("speculate", True),
-        draft=_load_draft(options, tokenizer, runner, progress),
-        adapters=adapters,
+        draft=draft,
+        adapters=adapters if runner.spec.adapts or adapters.xlora else no_adapters(),
     )
 
 
@@ -54,19 +72,17 @@ def load_tokenizer(source: str | Path, *, revision: str | None = None) -> Tokeni
     return open_tokenizer(source, revision=revision)
 
 
-def _load_runner(
-    checkpoint: Checkpoint, decoder: Decoder, settings: Settings, options: LoadOptions, progress: bool | None
-) -> tuple[Runner, Adapters]:
-    adapters = open_adapters(checkpoint, decoder, options)  # first, so that a wrong one does not wait for the weights
+def _with_adapters(
+    adapters: Adapters, decoder: Decoder, settings: Settings, make: Callable[[Settings], Runner]
+) -> Runner:
     if adapters.xlora:
         from pronk.backends.common.xlora import XLoraRunner
 
-        make = partial(make_runner, decoder, options=options, progress=progress)
-        return XLoraRunner(adapters.xlora, decoder, settings, make), adapters
-    runner = make_runner(decoder, settings, options, progress)
+        return XLoraRunner(adapters.xlora, decoder, settings, make)
+    runner = make(settings)
     if adapters and not runner.spec.adapts:
         raise UnsupportedError(CANNOT_ADAPT)
-    return runner, adapters if runner.spec.adapts else no_adapters()
+    return runner
 
 
 def _load_text(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Tokenizer, ChatTemplate | None]:
@@ -74,15 +90,17 @@ def _load_text(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Tokenizer,
     return tokenizer, ChatTemplate.resolve(tokenizer, options.get("template"))
 
 
-def _load_draft(options: LoadOptions, tokenizer: Tokenizer, target: Runner, progress: bool | None) -> Runner | None:
+def _load_draft(
+    options: LoadOptions, text: Future[tuple[Tokenizer, ChatTemplate | None]], context: int, progress: bool | None
+) -> Runner | None:
     if not (source := options.get("draft")):
         return None
     checkpoint = open_checkpoint(source, tokenizer=options.get("tokenizer"))
-    own = checkpoint.load_tokenizer()
+    own, tokenizer = checkpoint.load_tokenizer(), text.result()[0]
     for token in range(min(own.vocab_size, tokenizer.vocab_size)):
         if token not in tokenizer.special_ids and own.token_bytes(token) != tokenizer.token_bytes(token):
             raise OptionError(f"{source} cannot draft for this model: their vocabularies differ at id {token}", "draft")
     shared: LoadOptions = {"threads": options.get("threads"), "device": options.get("device", "auto")}
-    settings = Settings(context=min(target.spec.context, checkpoint.decoder.context), threads=shared["threads"])
+    settings = Settings(context=min(context, checkpoint.decoder.context), threads=shared["threads"])
     decoder = prepare_decoder(checkpoint, {"threads": shared["threads"], "quantize": options.get("quantize")}, progress)
     return make_runner(decoder, settings, shared, progress)

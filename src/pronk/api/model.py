@@ -86,7 +86,10 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
         ids = self._jobs.prompt_ids(token_ids)
         if last is not None and not 0 < last <= len(ids):
             raise OptionError(f"last must be from 1 to the {len(ids)} tokens given, not {last}", "last")
-        return self._rows(ids, last or len(ids), self._adapters.blend(adapter), hidden=False)
+        rows = self._rows(ids, last or len(ids), self._adapters.blend(adapter), hidden=False)
+        if not np.isfinite(rows.max()):
+            raise NumericError("the model gave NaN or infinite logits")
+        return rows
 
     def scalings(self, token_ids: Prompt) -> Floats:
         """[len(token_ids), slots, adapters]: the weight that an X-LoRA gives each of its adapters, at each token."""

@@ -60,7 +60,7 @@ def train_moe(
     rows = read_expert_rows(moe.dataset, len(moe.experts) + 1)
     checkpoint = open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
     layers, prompts = tuple(chosen_blocks(moe, checkpoint.decoder)), _encode(rows, checkpoint)
-    settings, folder = settings_from({"threads": options.get("threads")}, checkpoint.decoder), Path(moe.gates)
+    settings, folder = settings_from({"threads": options.get("threads")}, checkpoint.decoder.context), Path(moe.gates)
     experts = np.array([row.expert for row in rows])
     tests = _hold_out(experts, held_out)
     hide = None if progress is None else not progress

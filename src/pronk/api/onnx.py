@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pronk.api.options import LoadOptions
+from pronk.api.runners import settings_from
 from pronk.backends.onnx.facts import Facts, read_facts
 from pronk.backends.onnx.layout import Layout, find_layout, holds_onnx
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _HONOURED = ("revision", "tokenizer", "threads", "context", "template", "speculate", "memory_limit", "providers")
 _FORMATS = {"f32": F32, "f16": F16, "q8": Q8_0, "q4": Q4_0}
-_MOST = {"threads": 1024, "context": 1 << 24}
 
 
 def is_onnx(source: str | Path, revision: str | None = None) -> bool:
@@ -65,12 +65,11 @@ def make_onnx_runner(layout: Layout, facts: Facts, options: LoadOptions) -> Runn
     from pronk.backends.onnx.split import SplitRunner
     from pronk.backends.onnx.whole import WholeRunner
 
-    context, memory_limit = options.get("context") or facts.context, options.get("memory_limit")
-    if context > (facts.stated_context or context):
-        raise OptionError(f"context {context:,} is more than the {facts.context:,} that the model allows", "context")
+    settings = settings_from(options, facts.stated_context)
+    context, memory_limit = settings.context or facts.context, settings.memory_limit
     runtime = Runtime(choose_providers(options.get("providers")), options.get("threads") or usable_cores())
     if layout.is_split:
-        return SplitRunner(layout, facts, runtime, context, None if memory_limit is None else int(memory_limit))
+        return SplitRunner(layout, facts, runtime, context, memory_limit)
     if memory_limit is not None:
         cause = "memory_limit needs an ONNX model that is split by layer; make one with `pronk convert --to onnx-split`"
         raise OptionError(cause, "memory_limit")
@@ -134,8 +133,6 @@ def _require(*modules: str) -> None:
 
 def _check_options(options: LoadOptions) -> None:
     for name, value in options.items():
-        if name in _MOST and value is not None and not (isinstance(value, int) and 0 < value <= _MOST[name]):
-            raise OptionError(f"{name} must be a whole number from 1 to {_MOST[name]:,}, not {value!r}", name)
         if name == "device" and value not in (None, "auto", "cpu"):
             raise OptionError(f"device {value!r} does not apply to an ONNX model; choose providers instead", name)
         if name not in (*_HONOURED, "device") and value not in (None, False, {}, [], ()):

@@ -32,7 +32,12 @@ class WeightOptions(TypedDict, total=False):
 
 
 class LoadOptions(WeightOptions, total=False):
-    device: Annotated[str, Flag("NAME", "auto (default), cpu or reference")]
+    device: Annotated[str, Flag("NAME", "auto (default), cpu, webgpu, cuda or reference; cuda:1 is the second card")]
+    device_layers: Annotated[str | None, Flag("MAP", 'layers for each device, such as "webgpu:16,cpu" or "0:16;1:16"')]
+    memory_limit: Annotated[
+        str | int | None, Flag("SIZE", "a cap on the process, such as 2GB; what does not fit is read from disk")
+    ]
+    providers: Annotated[str | None, Flag("NAMES", "ONNX Runtime's execution providers, separated by commas")]
     context: Annotated[int | None, Flag("N", "the most tokens in one sequence (default: the model's limit)")]
     kv_type: Annotated[str | None, Flag("TYPE", "f32, f16 or q8 (default: f32 for float32 weights, else f16)")]
     cache_tokens: Annotated[int | None, Flag("N", "tokens that the KV cache holds over all sequences")]

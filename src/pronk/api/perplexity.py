@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from pronk.errors import ContextError, NumericError, OptionError
+from pronk.errors import ContextError, OptionError
 
 if TYPE_CHECKING:
     from pronk.api.model import Model
@@ -79,7 +79,5 @@ def measure_quality(
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    if not np.isfinite(top := logits.max()):
-        raise NumericError("the model computed NaN or infinity")
-    shifted = (logits - top).astype(np.float64)
+    shifted = (logits - logits.max()).astype(np.float64)
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -61,9 +61,9 @@ def _calibrate(decoder: Decoder, checkpoint: Checkpoint, path: str | Path, progr
     spread = firsts[:: -(-len(firsts) * length // _MOST_CALIBRATION_TOKENS)]  # a long text is sampled evenly
     texts = [start + tokens[first : first + step] for first in spread]
     hide = None if progress is None else not progress
-    with tqdm(desc="Calibrating", total=len(texts) * len(decoder.layers), leave=False, disable=hide) as bar:
-        with np.errstate(all="ignore"):
-            importance = measure_importance(decoder, texts, bar.update)
+    n_passes = len(texts) * len(decoder.layers)
+    with tqdm(desc="Calibrating", total=n_passes, leave=False, disable=hide) as bar, np.errstate(all="ignore"):
+        importance = measure_importance(decoder, texts, bar.update)
     for (role, layer, _), sums in importance.items():
         if not np.isfinite(sums).all():
             raise NumericError(

@@ -1,9 +1,15 @@
-"""Choose a back end and build its Runner."""
+"""Build the Runner that the options ask for."""
 
+import logging
+from dataclasses import replace
+
+from pronk.api.budget import memory_limit_of, within_budget
 from pronk.api.options import LoadOptions
+from pronk.api.placement import Device, Placement, place
 from pronk.api.progress import slow_progress
+from pronk.backends.common.chain import ChainRunner
 from pronk.backends.common.settings import KvType, Settings
-from pronk.errors import OptionError
+from pronk.errors import DeviceMemoryError, OptionError
 from pronk.model.parts import Decoder
 from pronk.model.runner import Runner
 
@@ -11,17 +17,16 @@ _KV_NAMES = {"float32": "f32", "float16": "f16", "int8": "q8", "q8_0": "q8"}
 _MOST = {"threads": 1024, "context": 1 << 24, "cache_tokens": 1 << 30}
 
 
-def settings_from(options: LoadOptions, decoder: Decoder) -> Settings:
+def settings_from(options: LoadOptions, longest_context: int | None) -> Settings:
     for name, most in _MOST.items():
         value = options.get(name)
         if value is not None and not (isinstance(value, int) and 0 < value <= most):
             raise OptionError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}", name)
     context = options.get("context")
-    if context and context > decoder.context:
-        raise OptionError(
-            f"context {context:,} is more than the {decoder.context:,} that the model is made for", "context"
-        )
-    return Settings(context, options.get("threads"), _kv_type(options.get("kv_type")), options.get("cache_tokens"))
+    if context and longest_context and context > longest_context:
+        raise OptionError(f"context {context:,} is more than the {longest_context:,} that the model allows", "context")
+    kv_type, limit = _kv_type(options.get("kv_type")), memory_limit_of(options)
+    return Settings(context, options.get("threads"), kv_type, options.get("cache_tokens"), memory_limit=limit)
 
 
 def _kv_type(name: str | None) -> KvType | None:
@@ -34,14 +39,50 @@ def _kv_type(name: str | None) -> KvType | None:
 
 
 def make_runner(decoder: Decoder, settings: Settings, options: LoadOptions, progress: bool | None) -> Runner:
-    device = options.get("device", "auto")
-    if device == "reference":
-        from pronk.backends.reference.runner import ReferenceRunner
+    placement = place(decoder, settings, options)
+    while True:
+        try:
+            return _chain(decoder, settings, placement, progress)
+        except DeviceMemoryError:  # WebGPU does not say how much memory a card has, so only trying tells
+            gpu, layers = placement.stages[0]
+            if not placement.is_fitted or len(layers) == 1:
+                raise
+        placement = Placement.fitted(gpu, len(layers) * 3 // 4, len(decoder.layers))
 
-        return ReferenceRunner(decoder, settings)
-    if device not in ("auto", "cpu"):
-        raise OptionError(f"device must be auto, cpu or reference, not {device!r}", "device")
-    from pronk.backends.cpu.runner import CpuRunner
 
+def _chain(decoder: Decoder, settings: Settings, placement: Placement, progress: bool | None) -> Runner:
+    if settings.memory_limit and len(placement.on_cpu) > 1:
+        raise OptionError("under a memory_limit, the CPU's layers must be one unbroken range", "memory_limit")
+    settings = within_budget(decoder, settings, placement.on_cpu) if placement.on_cpu else settings
+    stages = {}
+    for device, layers in sorted(
+        placement.stages, key=lambda stage: stage[1] in placement.on_cpu
+    ):  # it takes what is left
+        stages[layers.start] = stage_runner(decoder, replace(settings, layers=layers), device, progress)
+    if placement.is_fitted and len(stages) > 1:
+        gpu, layers = placement.stages[0]
+        logging.getLogger("pronk").warning("%s holds %d layers; the CPU runs the rest.", gpu, len(layers))
+    return ChainRunner([stages[start] for start in sorted(stages)]) if len(stages) > 1 else stages[0]
+
+
+def stage_runner(decoder: Decoder, settings: Settings, device: Device, progress: bool | None) -> Runner:
+    """One range of layers on one device."""
     with slow_progress("Loading", progress) as report:
+        match device.back_end:
+            case "reference":
+                from pronk.backends.reference.runner import ReferenceRunner
+
+                if settings.memory_limit:
+                    raise OptionError("the reference back end cannot keep to a memory_limit", "memory_limit")
+                return ReferenceRunner(decoder, settings)
+            case "webgpu":
+                from pronk.backends.webgpu.runner import WebGpuRunner
+
+                return WebGpuRunner(decoder, settings, report, device.index)
+            case "cuda":
+                from pronk.backends.cuda.runner import CudaRunner
+
+                return CudaRunner(decoder, settings, report, device.index)
+        from pronk.backends.cpu.runner import CpuRunner
+
         return CpuRunner(decoder, settings, report)

@@ -12,6 +12,11 @@ from pronk.model.parts import Decoder
 def prepare_decoder(
     checkpoint: Checkpoint, options: WeightOptions, progress: bool | None, anymoe: str | Path | None = None
 ) -> Decoder:
+    return apply_quantization(change_weights(checkpoint, options, anymoe), checkpoint, options, progress)
+
+
+def change_weights(checkpoint: Checkpoint, options: WeightOptions, anymoe: str | Path | None) -> Decoder:
+    """All that comes before quantizing."""
     decoder, threads = checkpoint.decoder, options.get("threads")
     if merged := weighted(options.get("merge"), "merge"):
         from pronk.model.adapters.merge import merge
@@ -23,4 +28,4 @@ def prepare_decoder(
         from pronk.model.adapters.anymoe_config import read_config
 
         decoder = build_mixture(checkpoint, decoder, read_config(check_source(anymoe, "anymoe")), threads)
-    return apply_quantization(decoder, checkpoint, options, progress)
+    return decoder

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         if args.to == "gguf":
             from pronk.model.export import write_gguf
 
-            for setting in write_gguf(checkpoint, decoder, args.out, progress=report):
+            for setting in write_gguf(checkpoint, decoder, args.out, progress=report, mix=args.quantize):
                 print(f"note: llama.cpp ignores {setting}, which pronk stores and applies", file=sys.stderr)
         else:
             from pronk.api.onnx import export_onnx

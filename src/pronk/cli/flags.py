@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args, get_origin
 
@@ -34,10 +35,15 @@ def add_load_flags(parser: argparse.ArgumentParser, options: type = LoadOptions,
             how = {"action": argparse.BooleanOptionalAction}
         elif any(isinstance(each, type) and issubclass(dict, each) for each in kinds):
             how["action"] = _Pairs
+        elif Sequence in kinds:
+            how["action"] = "append"
         elif str not in kinds:
             how["type"] = int if int in kinds else float
         names = ("--" + name.replace("_", "-"), *flag.aliases)
         group.add_argument(*names, dest=name, default=None, help=flag.help.replace("%", "%%"), **how)
+        if name == "memory_limit":
+            in_gib = "the same, as a number of GiB"
+            group.add_argument("--poolsize", dest=name, type="{}GiB".format, metavar="GIB", help=in_gib)
 
 
 def _is_union(kind: object) -> bool:
@@ -86,6 +92,8 @@ def generation_options(args: argparse.Namespace) -> Options:
         options["top_p"] = 1.0
     if options.get("seed") == 0:
         del options["seed"]
+    if args.adapters:
+        options["adapter"] = list(args.adapters)
     if constraint := _constraint(args):
         options["constraint"] = constraint
     return cast("Options", options)

@@ -18,7 +18,7 @@ from pronk.engine.scheduler import Scheduler
 from pronk.engine.sequence import HIDDEN_LANE
 from pronk.engine.speculation import Speculator
 from pronk.jit import address_of
-from pronk.model.runner import Batch, Chunk, Pending, Runner
+from pronk.model.runner import Batch, Chunk, Finished, Pending, Runner
 from pronk.text.tokenizer import Tokenizer
 
 
@@ -65,7 +65,9 @@ class Engine:
                 self._launch(sequences, chunks)
             if self._in_flight:
                 sequences, chunks, pending = self._in_flight.popleft()
-                self._land(sequences, chunks, pending.result())
+                began, rows = time.perf_counter(), pending.result()
+                self._totals.computing_seconds += time.perf_counter() - began
+                self._land(sequences, chunks, rows)
         except Exception as error:
             self._blame({sequence.job for sequence in sequences} or set(self.jobs), error)
         else:
@@ -156,7 +158,12 @@ class Engine:
             totals.drafted_tokens += len(sequence.draft)
         totals.steps += 1
         batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE)
-        self._in_flight.append((sequences, chunks, self._runner.submit(batch)))
+        began, pending = time.perf_counter(), self._runner.submit(batch)
+        if type(pending) is Finished:
+            totals.computing_seconds += time.perf_counter() - began
+        else:
+            totals.queueing_seconds += time.perf_counter() - began
+        self._in_flight.append((sequences, chunks, pending))
 
     def _land(self, sequences: list[Generation], chunks: list[Chunk], rows: NDArray[np.float32]) -> None:
         at_end: list[Generation] = []

@@ -80,3 +80,5 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+    queueing_seconds: float = 0.0  # handing steps to a device that computes apart from Python
+    computing_seconds: float = 0.0

@@ -45,6 +45,7 @@ def kernel(*parameters: Type | PointerTo) -> Callable[[Callable[Shape, Body]], C
 
     def decorate(make: Callable[Shape, Body]) -> Callable[Shape, Kernel]:
         compiled: dict[object, Kernel] = {}
+        source_digest(Path(inspect.getfile(make)))  # now, while the files are still what was imported
 
         @wraps(make)
         def specialise(*args: Shape.args, **kwargs: Shape.kwargs) -> Kernel:

@@ -17,7 +17,7 @@ class Isa:
     features: tuple[str, ...]  # LLVM's names; code may use these and what they imply, nothing more
     lanes: int  # 32-bit lanes in a vector
     registers: int
-    dot: str  # the byte dot product: see `jit.dot`
+    dot: str  # its byte dot product: vnni, sdot, pairs (vpmaddubsw) or plain
 
     @property
     def has_fma_and_half(self) -> bool:

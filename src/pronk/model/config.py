@@ -26,7 +26,7 @@ from pronk.model.settings import Key, Settings
 from pronk.quant.tensor import Tensor
 
 MAX_LAYERS = 1024
-MAX_HEAD_SIZE = 4096
+MAX_HEAD_SIZE = 1024
 
 # Fields of `Config` that both formats state directly.
 _SIZES = {

@@ -20,6 +20,7 @@ from pronk.model import generation
 from pronk.model.architectures import QKV, SMOLLM3, Architecture
 from pronk.model.checkpoint import Checkpoint
 from pronk.model.config import Config
+from pronk.model.mixes import find_mix
 from pronk.model.parts import Decoder, Layer, Linear, Norm, find
 from pronk.model.rope import YARN_BETAS, RopeConfig
 from pronk.model.weights import interleaved_order, reorder
@@ -45,11 +46,17 @@ class _Entry:
 
 
 def write_gguf(
-    checkpoint: Checkpoint, decoder: Decoder, path: str | Path, *, progress: Progress | None = None
+    checkpoint: Checkpoint,
+    decoder: Decoder,
+    path: str | Path,
+    *,
+    progress: Progress | None = None,
+    mix: str | None = None,
 ) -> list[str]:
     """Write `decoder`, which is the checkpoint's own or a rewrite of it, with the checkpoint's settings and tokenizer.
 
-    Returns the settings that the file holds and llama.cpp ignores. The file appears whole or not at all.
+    `mix` is the name by which it was quantized, if it was. Returns the settings that the file holds and llama.cpp
+    ignores. The file appears whole or not at all.
     """
     path, architecture, config = Path(path), checkpoint.architecture, checkpoint.config
     _refuse_what_gguf_cannot_hold(checkpoint, decoder)
@@ -58,6 +65,8 @@ def write_gguf(
     entries |= _model_entries(architecture, decoder)
     tokenizer = gguf_metadata(checkpoint.load_tokenizer(), decoder.vocab_size)
     metadata = _general(checkpoint, entries) | settings | tokenizer
+    if mix:
+        metadata["general.file_type"] = find_mix(mix).file_type
     metadata |= generation.to_gguf(checkpoint.sampling, checkpoint.end_ids, tokenizer)
     try:
         _check_destination(checkpoint, path)

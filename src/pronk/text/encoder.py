@@ -48,7 +48,7 @@ class Encoder:
             if (pieces := self._pieces_in(text)) is not None:
                 self._pipeline.model = self._model(pieces, self._merges_into(pieces))
                 return list(self._pipeline.encode(text).ids)
-            whole = self._whole
+            whole = self.complete
         return [token for chunk in self._chunks(text) for token in whole.encode(chunk).ids]
 
     def _pieces_in(self, text: str) -> dict[str, int] | None:
@@ -117,7 +117,7 @@ class Encoder:
         yield text[start:]
 
     @cached_property
-    def _whole(self) -> tokenizers.Tokenizer:
+    def complete(self) -> tokenizers.Tokenizer:
         listed = self._vocabulary.merges
         merges = self._merges_into(self._ids) if listed is None else self._listed_merges(listed)
         self._pipeline.model = self._model(self._ids, merges)

@@ -80,7 +80,7 @@ class Tokenizer:
         ordinary = self._ids.copy()
         for token in self.special_ids - {roles.get("unk")}:
             ordinary.pop(pieces[token], None)
-        self._encoder = Encoder(vocabulary, ordinary or self._ids)
+        self.encoder = Encoder(vocabulary, ordinary or self._ids)
         self._texts: dict[int, str] = {}  # the ordinary tokens seen so far that are whole characters
 
     def encode(self, text: str, *, bos: bool = False, special: bool = True) -> list[int]:
@@ -115,7 +115,7 @@ class Tokenizer:
                     raise OptionError(f"the text is not valid Unicode: it holds the lone surrogate {half[0]!a}")
                 due = prefix is Prefix.ALWAYS or (prefix is Prefix.FIRST and not ids)
                 spaced = part[0] in (" ", SPACE) and not self.vocabulary.doubles_space
-                ids += self._encoder.encode(" " + part if due and not spaced else part)
+                ids += self.encoder.encode(" " + part if due and not spaced else part)
         return ids
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:

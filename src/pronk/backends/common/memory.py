@@ -43,6 +43,20 @@ def total_memory() -> int:
     return min(limits)
 
 
+def resident_memory() -> int:
+    """What this process holds now."""
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def available_memory() -> int:
+    """What this process could still take."""
+    import psutil
+
+    return min(int(psutil.virtual_memory().available), total_memory() - resident_memory())
+
+
 def reserve(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
     """Zeros in a mapping of their own, on huge pages where there are any, returned to the system when dropped."""
     n_bytes = prod(shape) * np.dtype(dtype).itemsize

@@ -7,6 +7,7 @@ from pronk.backends.common.memory import total_memory
 from pronk.model.parts import Decoder, Layer, Linear, find
 from pronk.model.runner import PAGE_SIZE, CacheGroup, RunnerSpec
 from pronk.quant.formats import F32
+from pronk.quant.tensor import Tensor
 
 _ROOMY_CACHE_BYTES = 2 << 30
 _ROOMY_CACHE_TOKENS = 1 << 18
@@ -37,6 +38,8 @@ class Settings:
     max_tokens: int = 256  # in one step
     max_outputs: int = 64
     layers: range | None = None
+    memory_limit: int | None = None  # bytes, for the whole process
+    origin: str | None = None  # names the weights, if a copy on disk may be kept for later runs
 
     def layers_of(self, decoder: Decoder) -> range:
         return range(len(decoder.layers)) if self.layers is None else self.layers
@@ -67,6 +70,13 @@ class Settings:
             short_context=decoder.short_context,
             adapts=adapts,
         )
+
+
+def weight_bytes(decoder: Decoder, layers: range) -> int:
+    """Of a range of layers, with the embedding if it has the first and the head if it has the last."""
+    parts: list[object] = [*decoder.layers[layers.start : layers.stop], *[decoder.embedding] * (layers.start == 0)]
+    parts += [decoder.head, decoder.final_norm] if layers.stop == len(decoder.layers) else []
+    return sum(tensor.n_bytes for tensor in set(find(tuple(parts), Tensor)))
 
 
 def position_bytes(layer: Layer, kv_type: KvType) -> int:

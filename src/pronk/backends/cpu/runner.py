@@ -4,7 +4,9 @@ A second plan over the same weights, built when it is first needed, runs the bat
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, chain, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,9 @@ from pronk.model import decoder as steps
 from pronk.model.adapters.lora import adaptable
 from pronk.model.parts import Decoder, Norm
 from pronk.model.runner import Batch, Finished
+
+if TYPE_CHECKING:
+    from pronk.backends.cpu.streaming import Streamer
 
 # Measured in weights times tokens.
 _WORK_FOR_HELPERS = 2e6  # below this, handing out the work takes longer than doing it
@@ -49,7 +54,7 @@ class CpuRunner:
         self._plain = self._adapted = self._build(decoder)
         self._roles: frozenset[str] = frozenset()  # that the second plan adapts
 
-        weights.load(self._team, progress)
+        self._streamer = self._load(settings, progress)
         self._n_weights = sum(matrix.n_rows * matrix.n_columns for matrix in weights.matrices.values())
 
     def submit(self, batch: Batch) -> Finished:
@@ -61,11 +66,12 @@ class CpuRunner:
             self._stream.memory[:n_tokens, :width] = batch.hidden
         skips_logits = self._has_head and (batch.want_hidden or not n_outputs)
         work = self._n_weights * n_tokens
-        if work < _WORK_FOR_ONE_CALL:
+        if work < _WORK_FOR_ONE_CALL and not self._streamer:
             self._team.run(plan, 0, ends[-1 - skips_logits], work < _WORK_FOR_HELPERS)
         else:
-            for start, stop in pairwise(ends[: len(ends) - skips_logits]):
-                self._team.run(plan, start, stop)
+            for stretch, (start, stop) in enumerate(pairwise(ends[: len(ends) - skips_logits])):
+                with self._streamer.holding(stretch) if self._streamer else nullcontext():
+                    self._team.run(plan, start, stop)
         if not self._has_head:
             return Finished(self._stream.memory[:n_tokens, :width])
         if batch.want_hidden:
@@ -78,6 +84,19 @@ class CpuRunner:
     def watched(self, norm: Norm) -> NDArray[np.float32]:
         """[max_tokens, width], of which the last step's rows come first."""
         return self._space.watched[norm].memory[:, : self.spec.width]
+
+    def _load(self, settings: Settings, progress: Progress | None) -> "Streamer | None":
+        if settings.memory_limit:
+            from pronk.backends.cpu.streaming import Streamer, room_for_weights
+
+            (plan, ends), matrices = self._plain, list(self._weights.matrices.values())
+            cache_bytes = sum({id(each.pool): each.pool.nbytes for each in self._space.caches.values()}.values())
+            room = room_for_weights(settings.memory_limit, plan.calls, cache_bytes, self.spec.vocab_size)
+            if sum(matrix.n_bytes for matrix in matrices) > room:
+                stretches = [plan.calls[start:stop] for start, stop in pairwise(ends)]
+                return Streamer(matrices, stretches, room, settings.origin, self._team, progress)
+        self._weights.load(self._team, progress)
+        return None
 
     def _plan_for(self, batch: Batch) -> tuple[Plan, list[int]]:
         if not (roles := adapted_roles(batch)):

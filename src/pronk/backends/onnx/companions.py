@@ -59,7 +59,7 @@ def _longrope(checkpoint: Checkpoint) -> Spec:
 
 def _tokenizer_json(tokenizer: Tokenizer) -> Spec:
     vocabulary = tokenizer.vocabulary
-    spec: Spec = json.loads(tokenizer._encoder._whole.to_str())  # all but spaces, added tokens and BOS
+    spec: Spec = json.loads(tokenizer.encoder.complete.to_str())  # all but spaces, added tokens and BOS
     spec["model"]["vocab"] = {piece: token for token, piece in enumerate(vocabulary.pieces) if piece}
     spec["added_tokens"] = [
         {

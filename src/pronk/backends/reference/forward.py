@@ -1,7 +1,7 @@
 """One uncached pass over one sequence, keeping what happened inside."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,11 +19,10 @@ class Trace:
     attention_weights: list[Floats]  # [heads, tokens, tokens] for each layer
 
 
-def forward(decoder: Decoder, tokens: Sequence[int]) -> Trace:
+def uncached_ops(decoder: Decoder, tokens: Sequence[int]) -> NumpyOps:
     check_tokens(tokens, decoder.vocab_size)
     positions = np.arange(len(tokens))
-    attention_weights: list[Floats] = []
-    ops = NumpyOps(
+    return NumpyOps(
         tokens=np.array(tokens, np.int64),
         positions=positions,
         long=np.full(len(tokens), len(tokens) > (decoder.short_context or np.inf)),
@@ -31,8 +30,12 @@ def forward(decoder: Decoder, tokens: Sequence[int]) -> Trace:
         remember=lambda layer, keys, values: [History(slice(None), positions, keys, values)],
         accumulate=lambda layer, x: x.cumsum(0),
         floats=Tensor.to_floats,
-        attention_weights=attention_weights,
     )
+
+
+def forward(decoder: Decoder, tokens: Sequence[int]) -> Trace:
+    attention_weights: list[Floats] = []
+    ops = replace(uncached_ops(decoder, tokens), attention_weights=attention_weights)
     states = [steps.embed(ops, decoder)]
     for index in range(len(decoder.layers)):
         states.append(steps.run_layer(ops, decoder, index, states[-1]))

@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from pronk.backends.reference.ops import Floats, History, NumpyOps
+from pronk.backends.reference.forward import uncached_ops
+from pronk.backends.reference.ops import Floats, NumpyOps
 from pronk.model import decoder as steps
 from pronk.model.parts import Decoder, Linear
 from pronk.model.quantize import Importance, Place, place
@@ -27,19 +28,7 @@ def measure_importance(decoder: Decoder, texts: Sequence[Sequence[int]], progres
 
     floats = cache(Tensor.to_floats)
 
-    def start(tokens):
-        positions = np.arange(len(tokens))
-        return Watching(
-            np.array(tokens),
-            positions,
-            np.full(len(tokens), False),
-            positions,
-            lambda layer, keys, values: [History(slice(None), positions, keys, values)],
-            lambda layer, x: x.cumsum(0),
-            floats,
-        )
-
-    passes = [start(tokens) for tokens in texts]
+    passes = [Watching(**vars(uncached_ops(decoder, tokens)) | {"floats": floats}) for tokens in texts]
     states = [steps.embed(ops, decoder) for ops in passes]
     for index in range(len(decoder.layers)):
         for n, ops in enumerate(passes):

@@ -47,4 +47,6 @@ class Matcher:
         try:
             sound(self._parser)
         except GrammarError as error:
+            if "KeyboardInterrupt" in str(error):  # it struck while llguidance was calling our tokenizer
+                raise KeyboardInterrupt from None
             raise refusal(f"the constraint cannot be followed any further: {error}") from None

@@ -17,8 +17,27 @@ from pronk.backends.cpu.kernels.float_product import add_outer_product, sum_regi
 from pronk.backends.cpu.kernels.pages import HeadPages
 from pronk.backends.cpu.kernels.schedule import SPAN
 from pronk.jit import (
-    Body, Ptr, Val, Var, across, const, f32, fma, i32, i64, kernel, lane_numbers, loop, maximum, minimum,
-    scratch, select, spans, tanh, target, when,
+    Body,
+    Ptr,
+    Val,
+    Var,
+    across,
+    const,
+    f32,
+    fma,
+    i32,
+    i64,
+    kernel,
+    lane_numbers,
+    loop,
+    maximum,
+    minimum,
+    scratch,
+    select,
+    spans,
+    tanh,
+    target,
+    when,
 )  # fmt: skip
 from pronk.jit.maths import LOG2_E, exp2
 from pronk.model.parts import Heads

@@ -50,7 +50,7 @@ class Dots:
         return 1 + self.input.mirrored
 
     def planes(self, codes: Val) -> list[Val]:
-        """The bytes to multiply, for a vector of unsigned codes; if mirrored, also what gives the inputs their signs."""
+        """The bytes to multiply, for a vector of unsigned codes; if mirrored, also what signs the inputs."""
         form, offset = self.form, self.input.offset
         if form.table:
             levels = look_up([level + offset for level in form.table], codes)

@@ -1,7 +1,8 @@
 """The matrix product: one kernel for each weight format, for any shape and any number of tokens.
 
-An item is 32 rows, in tiles from far apart in the matrix, as a core reads several streams faster than one. It goes through the
-columns a chunk at a time: the first few tokens use the weights as they arrive, and the rest find them in the cache.
+An item is 32 rows, in tiles from far apart in the matrix, as a core reads several streams faster than one. It goes
+through the columns a chunk at a time: the first few tokens use the weights as they arrive, and the rest find them
+in the cache.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,23 @@ from pronk.backends.cpu.kernels.float_product import FloatProduct
 from pronk.backends.cpu.kernels.inputs import FloatInput, Input
 from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, Turn, tile_rows
 from pronk.jit import (
-    Body, Ptr, Val, Var, const, current_isa, f32, i1, i8, i64, kernel, loop, minimum, scratch, target, when, while_,
+    Body,
+    Ptr,
+    Val,
+    Var,
+    const,
+    current_isa,
+    f32,
+    i1,
+    i8,
+    i64,
+    kernel,
+    loop,
+    minimum,
+    scratch,
+    target,
+    when,
+    while_,
 )  # fmt: skip
 from pronk.quant.formats import BlockFormat, FloatFormat
 
@@ -72,7 +89,9 @@ def _sweep(
         )
         return inputs + chunk * capacity * input_bytes
 
-    sizes = [product.tile_tokens, *(size for size in (8, 4, 3, 2, 1) if size < product.tile_tokens)]
+    smaller = (8, 4, 3, 2, 1) if target().family else (1,)  # portable code is long, and slow to compile
+    sizes = [product.tile_tokens, *(size for size in smaller if size < product.tile_tokens)]
+    leading = 4 if target().family else 1
     many = Var(const(i1, 1))
     for size in sizes:
         with when(n_tokens == size), loop(0, n_chunks) as chunk:
@@ -80,8 +99,8 @@ def _sweep(
         many.v &= n_tokens != size
 
     with when(many.v), loop(0, n_chunks) as chunk:
-        chunk_inputs, done, ahead = begin(chunk), Var(const(i64, 4)), Var((chunk + 1) * product.chunk_bytes)
-        _multiply(product, chunk_inputs, sums, 4, Turn.FIRST)
+        chunk_inputs, done, ahead = begin(chunk), Var(const(i64, leading)), Var((chunk + 1) * product.chunk_bytes)
+        _multiply(product, chunk_inputs, sums, leading, Turn.FIRST)
         for size in sizes:
             with while_(lambda size=size: done.v + size <= n_tokens):  # type: ignore[misc]
                 _fetch_some(tiles, ahead, (chunk + 2) * product.chunk_bytes, product.chunk_bytes // 4)

@@ -8,11 +8,8 @@ from pronk.jit import Val, const, i8, i16, i32, intrinsic, select, target
 def dot_quads(total: Val, weights: Val, inputs: Val) -> Val:
     """Add to each 32-bit lane the dot product of its four bytes. Weights are unsigned on x86, signed on ARM."""
     isa = target()
-    if isa.dot == "sdot":
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    else:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}"
-    return intrinsic(name, total.type, total, weights.view(i8), inputs.view(i8))
+    name = "aarch64.neon.sdot.v4i32.v16i8" if isa.dot == "sdot" else f"x86.avx512.vpdpbusd.{32 * isa.lanes}"
+    return intrinsic("llvm." + name, total.type, total, weights.view(i8), inputs.view(i8))
 
 
 def dot_pairs(weights: Val, inputs: Val, both_signed: bool = False) -> Val:
