@@ -1,0 +1,241 @@
+"""Documents a second, pulling JSON from short documents under shared instructions: pronk beside llama.cpp.
+
+    python benchmarks/extraction.py SmolLM2-360M-Instruct-Q8_0.gguf [--documents 200] [--rounds 5]
+
+Every contestant decodes greedily under the same schema, and each round has fresh documents. `pronk batch` is timed as a
+whole process, with its start-up; the others begin with the model loaded and the instructions cached.
+"""
+
+import argparse
+import ctypes
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import llama_cpp as ll
+import numpy as np
+from llama_cpp.llama_grammar import json_schema_to_gbnf
+from peer import BatchedPeer, system_info
+
+import pronk
+from pronk.jit.cores import usable_cores
+
+SEQUENCES, CONTEXT, MAX_TOKENS = 16, 512, 96
+FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string", "employer": "string"}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in FIELDS.items()},
+    "required": list(FIELDS),
+    "additionalProperties": False,
+}
+INSTRUCTIONS = """\
+You turn short profiles into database records. Read the profile and answer with one JSON object and nothing else.
+The object has these fields:
+- name: the person's full name
+- age: their age in years, as a number
+- city: the city where they live now
+- occupation: their job, in lower case
+- employer: the organisation that they work for
+Copy each value exactly as the profile spells it. Do not guess, and leave out everything else that the profile says.
+For example: {"name": "Ada Byrne", "age": 36, "city": "Cork", "occupation": "surveyor", "employer": "Lee Maps"}"""
+
+# Made-up people, from model-written parts.
+_PARTS = {
+    "first": "Maria Tomasz Aisha Kenji Olga Samuel Priya Lucas Ingrid Omar Chloe Mateo",
+    "last": "Gonzalez Novak Khan Tanaka Petrov Okafor Sharma Martin Larsen Haddad Dubois Rossi",
+    "city": "Lisbon Toronto Nairobi Osaka Bergen Denver Lyon Melbourne Krakow Santiago",
+    "occupation": "nurse architect electrician translator chemist baker pilot accountant librarian engineer",
+    "brand": "Northwind Bluebell Ironbridge Solstice Redwood Harbour Meridian Juniper",
+    "trade": "Group Partners Industries Services Works",
+}
+_FACTS = [
+    "{name}, {age}, works as a {occupation} at {employer} and lives in {city}.",
+    "Our guest this week is {name} of {employer}. The {age}-year-old {occupation} has made {city} home.",
+    "{name} moved to {city} last spring to join {employer} as a {occupation}, and has just turned {age}.",
+]
+_ASIDES = [
+    "Colleagues speak of a calm manner and an eye for detail.",
+    "Weekends are spent cycling along the river or repairing old radios.",
+    "A recent project finished two months early and well under budget.",
+    "Next year should bring an evening course in photography.",
+    "The morning commute takes about twenty minutes by tram.",
+    "Friends say that the best part of any visit is the home-made bread.",
+]
+
+
+def make_documents(count, seed):
+    """Each is (messages, the right record)."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        part = {name: rng.choice(words.split()) for name, words in _PARTS.items()}
+        record = {"name": f"{part['first']} {part['last']}", "age": rng.randint(21, 69), "city": part["city"]}
+        record |= {"occupation": part["occupation"], "employer": f"{part['brand']} {part['trade']}"}
+        text = " ".join([rng.choice(_FACTS).format(**record), *rng.sample(_ASIDES, rng.randint(1, 3))])
+        yield make_messages(text), record
+
+
+class Extractor(BatchedPeer):
+    """Continuous batching, as llama.cpp's server does it: a slot takes the next document as soon as it is free."""
+
+    def __init__(self, path, threads, model):
+        super().__init__(path, threads=threads, context=CONTEXT, sequences=SEQUENCES)
+        self._template, self._tokenizer = model.template, model.tokenizer
+        self._vocab = ll.llama_model_get_vocab(self._model)
+        rules = json_schema_to_gbnf(json.dumps(SCHEMA), list(FIELDS))
+        self._grammar = ll.llama_sampler_init_grammar(self._vocab, rules.encode(), b"root")
+        self._candidates = np.zeros(self.vocab_size, [("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+        self._candidates["id"] = np.arange(self.vocab_size)
+
+    def prepare(self, flash_attention, unified):
+        """Put the instructions in every slot. A unified cache holds them once; otherwise each slot has a copy."""
+        self._params.kv_unified = unified
+        self.reset(flash_attention)
+        one, other = (self._template.encode(make_messages(text)) for text in ("A", "B"))
+        self._n_shared = next(n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+        self.feed(one[: self._n_shared])
+        for slot in range(1, SEQUENCES):
+            ll.llama_memory_seq_cp(ll.llama_get_memory(self._context), 0, slot, -1, -1)
+
+    def __call__(self, conversations):
+        replies, slots = [[] for _ in conversations], {}
+        waiting = list(zip(map(self._template.encode, conversations), replies, strict=True))[::-1]
+        while waiting or slots:
+            entries, rows = [], {}
+            for slot in range(SEQUENCES):
+                if slot in slots:
+                    prompt, reply, _ = slots[slot]
+                    entries.append((reply[-1], len(prompt) + len(reply) - 1, slot, True))
+                elif waiting and len(entries) + len(waiting[-1][0]) - self._n_shared + SEQUENCES <= self._params.n_batch:
+                    prompt, reply = waiting.pop()
+                    slots[slot] = prompt, reply, ll.llama_sampler_clone(self._grammar)
+                    ll.llama_memory_seq_rm(ll.llama_get_memory(self._context), slot, self._n_shared, -1)
+                    entries += [(prompt[n], n, slot, n == len(prompt) - 1) for n in range(self._n_shared, len(prompt))]
+                else:
+                    continue
+                rows[slot] = len(entries) - 1
+            self.decode(entries)
+            for slot, row in rows.items():
+                _, reply, grammar = slots[slot]
+                reply.append(token := self._choose(grammar, row))
+                # The grammar has one closing brace, so the step that would only yield the end token is saved.
+                is_closed = self._tokenizer.token_bytes(token).rstrip().endswith(b"}")
+                if is_closed or len(reply) == MAX_TOKENS or ll.llama_vocab_is_eog(self._vocab, token):
+                    ll.llama_sampler_free(slots.pop(slot)[2])
+        return [self._tokenizer.decode(reply) for reply in replies]
+
+    def _choose(self, grammar, row):
+        """The cheap way: ask the grammar about the best token alone, and about all only if it refuses that."""
+        logits = np.ctypeslib.as_array(ll.llama_get_logits_ith(self._context, row), (self.vocab_size,))
+        best = int(logits.argmax())
+        for span in (slice(best, best + 1), slice(None)):
+            candidates = self._candidates[span]
+            candidates["logit"] = logits[span]
+            array = ll.llama_token_data_array(candidates.ctypes.data_as(ll.llama_token_data_p), len(candidates), -1)
+            ll.llama_sampler_apply(grammar, ctypes.byref(array))
+            if candidates["logit"].max() > -np.inf:
+                break
+        token = int(candidates["id"][candidates["logit"].argmax()])
+        ll.llama_sampler_accept(grammar, token)
+        return token
+
+
+def make_messages(text):
+    return [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": text}]
+
+
+def generate_many(model):
+    def extract(conversations):
+        options = {"constraint": pronk.JsonSchema(SCHEMA), "temperature": 0, "max_tokens": MAX_TOKENS}
+        prompts = map(model.template.encode, conversations)
+        return [out.text for out in model.generate_many(prompts, progress=False, **options)]
+
+    return extract
+
+
+def batch_command(path, threads):
+    def extract(conversations):
+        with tempfile.TemporaryDirectory() as folder:
+            source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+            source.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
+            flags = ["--json-schema", json.dumps(SCHEMA), "-t", 0, "--max-tokens", MAX_TOKENS, "--threads", threads]
+            command = [sys.executable, "-m", "pronk", "batch", path, source, output, *flags]
+            subprocess.run(list(map(str, command)), check=True, capture_output=True)
+            rows = sorted(map(json.loads, output.read_text().splitlines()), key=lambda row: row["line"])
+        return [row["response"]["body"]["choices"][0]["message"]["content"] for row in rows]
+
+    return extract
+
+
+def usual_call(path, threads):
+    """It keeps the prefix that a prompt shares with the one before."""
+    llama = ll.Llama(str(path), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, verbose=False)
+    options = {"response_format": {"type": "json_object", "schema": SCHEMA}, "temperature": 0, "max_tokens": MAX_TOKENS}
+    return lambda conversations: [
+        llama.create_chat_completion(messages, **options)["choices"][0]["message"]["content"]
+        for messages in conversations
+    ]
+
+
+def measure(extract, documents):
+    """Documents a second, and the share of fields that are right."""
+    began = time.perf_counter()
+    texts = extract([messages for messages, _ in documents])
+    seconds, n_right = time.perf_counter() - began, 0
+    for text, (_, record) in zip(texts, documents, strict=True):
+        found = json.loads(text, strict=False) if text.rstrip().endswith("}") else {}
+        n_right += sum(found.get(name) == value for name, value in record.items())
+    return len(documents) / seconds, n_right / len(documents) / len(FIELDS)
+
+
+def tune(peer):
+    rates = {}
+    for settings in product((True, False), repeat=2):
+        peer.prepare(*settings)
+        rates[settings] = measure(peer, list(make_documents(2 * SEQUENCES, "tuning")))[0]
+        print(f"llama.cpp, flash attention {settings[0]}, unified cache {settings[1]}: {rates[settings]:.2f} a second")
+    peer.prepare(*max(rates, key=rates.get))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--documents", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--one-at-a-time", type=int, default=16, metavar="N", help="documents for the usual call (16)")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    args = parser.parse_args()
+
+    model = pronk.load(args.model, threads=args.threads)
+    peer = Extractor(args.model, args.threads, model)
+    print(system_info())
+    tune(peer)
+    contestants = {
+        "llama.cpp, batched": (peer, args.documents),
+        "pronk, generate_many": (generate_many(model), args.documents),
+        "pronk batch": (batch_command(args.model, args.threads), args.documents),
+        "llama-cpp-python, one at a time": (usual_call(args.model, args.threads), args.one_at_a_time),
+    }
+    for extract, _ in contestants.values():
+        measure(extract, list(make_documents(1, "warming")))
+    results = {name: [] for name in contestants}
+    for number in range(args.rounds):
+        documents = list(make_documents(args.documents, number))
+        for name, (extract, count) in list(contestants.items())[:: -1 if number % 2 else 1]:
+            results[name].append(measure(extract, documents[:count]))
+            print(f"round {number + 1}, {name}: {results[name][-1][0]:.2f} a second", file=sys.stderr)
+
+    print("| Contestant | Documents a second | Against llama.cpp, batched | Fields right |\n|---|---|---|---|")
+    for name, rounds in results.items():
+        rates, shares = zip(*rounds, strict=True)
+        ratio = median(rate / other for rate, (other, _) in zip(rates, results["llama.cpp, batched"], strict=True))
+        print(f"| {name} | {median(rates):.2f} | {ratio:.2f}x | {median(shares):.0%} |")
+
+
+if __name__ == "__main__":
+    main()
