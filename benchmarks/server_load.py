@@ -30,8 +30,6 @@ import psutil
 import pronk
 
 WORDS = ["the", "a", "of", "and", "to", "in", "is", "was", "he", "she", "it", "on", "at", "by", "day", "man", "way"]
-    ["the", "a", "of", "and", "to", "in", "is", "was", "he", "she", "it", "they", "on", "at", "by", "with", "from", "that", "this", "not", "one", "all", "time", "day", "man", "way", "house"]
-)
 
 
 @contextmanager

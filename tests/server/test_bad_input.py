@@ -18,6 +18,8 @@ UNIQUE = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type":
 MISTAKES = [
     (TEXT, {"prompt": [999999]}, "prompt"),
     (TEXT, {"prompt": [[1], [-1]]}, "prompt"),
+    (TEXT, {"prompt": [0.5] * 500_000}, "prompt[0]"),
+    (CHAT, {"messages": HELLO * 10_001}, "messages"),
     (TEXT, {"prompt": []}, "prompt"),
     (TEXT, {"prompt": [[]], "echo": True}, "prompt"),
     (TEXT, {"prompt": "\ud800"}, "prompt"),

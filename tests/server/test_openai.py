@@ -12,6 +12,8 @@ from tests.server.process import KEY
 from tests.text.support import WEATHER
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of its completions
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SCHEMA = WEATHER["function"]["parameters"]
 FLAT_WEATHER = {"type": "function", **WEATHER["function"]}

@@ -11,7 +11,7 @@ from pronk.api.chat import ChatOptions, Turn
 from pronk.engine.results import Completion
 from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.blocks import Block, Blocks, append_block
-from pronk.server.dialects.bodies import Format, Generating, Json, Part, effort_variables
+from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, Values, effort_variables
 from pronk.server.dialects.chat import TextPart, text_of
 from pronk.server.dialects.exchange import Exchange, Usage, named_event, to_json
 from pronk.server.problems import Problem
@@ -37,13 +37,13 @@ class ToolResultBlock(Part):
     harmless = frozenset({"cache_control"})
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     is_error: bool = False
 
 
 class AssistantMessage(Part):
     role: Literal["assistant"]
-    content: str | list[Annotated[TextPart | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
+    content: str | Items[Annotated[TextPart | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
 
     def append_to(self, messages: list[Json]) -> None:
         for block in _blocks(self.content):
@@ -57,7 +57,7 @@ class AssistantMessage(Part):
 
 class UserMessage(Part):
     role: Literal["user", "system"]
-    content: str | list[Annotated[TextPart | ToolResultBlock, Field(discriminator="type")]]
+    content: str | Items[Annotated[TextPart | ToolResultBlock, Field(discriminator="type")]]
 
     def append_to(self, messages: list[Json]) -> None:
         for block in _blocks(self.content):
@@ -80,7 +80,7 @@ class AnthropicTool(Part):
     name: str
     description: str | None = None
     input_schema: Json = Field(serialization_alias="parameters")
-    input_examples: list[Json] | None = None
+    input_examples: Items[Json] | None = None
     strict: bool | None = None
 
 
@@ -109,15 +109,15 @@ class KeepThinking(Part):
 class ContextManagement(Part):
     """Only edits that change nothing."""
 
-    edits: list[KeepThinking] = Field([])
+    edits: Items[KeepThinking] = Field([])
 
 
 class CountBody(Generating):
     harmless = Generating.harmless | {"inference_geo", "speed"}
-    messages: list[Annotated[UserMessage | AssistantMessage, Field(discriminator="role")]] = Field(min_length=1)
-    system: str | list[TextPart] = ""
-    stop_sequences: list[str] | None = None
-    tools: list[AnthropicTool] = Field([])
+    messages: Items[Annotated[UserMessage | AssistantMessage, Field(discriminator="role")]] = Field(min_length=1)
+    system: str | Items[TextPart] = ""
+    stop_sequences: Values[str] | None = None
+    tools: Items[AnthropicTool] = Field([])
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

@@ -1,9 +1,9 @@
 """What request bodies have in common. A field that is not declared is refused, never ignored."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from pronk.engine.constraints import Constraint, Grammar, JsonSchema, Regex
 from pronk.engine.request import Options
@@ -12,6 +12,13 @@ from pronk.server.catalog import Target
 
 Json: TypeAlias = dict[str, Any]
 
+T = TypeVar("T")
+
+# By default every wrong item is reported, which for a million of them takes minutes and gigabytes.
+Values = Annotated[list[T], FailFast()]
+Items = Annotated[list[T], FailFast(), Field(max_length=10_000)]
+
+_MOST_FIELDS = 200
 MAX_SEQUENCES = 128  # prompts times samples, in one request
 Samples = Annotated[int, Field(ge=1, le=MAX_SEQUENCES)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -28,6 +35,8 @@ class Part(BaseModel):
     def _without_the_idle(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MOST_FIELDS:
+            raise ValueError(f"an object may have at most {_MOST_FIELDS} fields")
         return {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
 
     @classmethod
@@ -51,7 +60,7 @@ def _first_fault(error: ValidationError, body: Json) -> OptionError:
                 value = value[step]
         return [*path, fault["loc"][-1]] if fault["type"] == "missing" and path[-1:] != [fault["loc"][-1]] else path
 
-    fault = max(error.errors(include_url=False, include_input=False)[:100], key=lambda each: len(path_of(each)))
+    fault = max(error.errors(include_url=False, include_input=False), key=lambda each: len(path_of(each)))
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path_of(fault))[1:]
     cause = "this field is not supported" if fault["type"] == "extra_forbidden" else fault["msg"][:300]
     return OptionError(f"{field or 'the body'}: {cause[0].lower()}{cause[1:]}", field or None)
@@ -109,12 +118,14 @@ class Generating(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Values[str] | None = None
+    stop_token_ids: Values[int] | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] | None = None
+    logit_bias: Annotated[dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], FailFast()] | None = None
     grammar: GrammarField | str | None = Field(None, description="Text alone is GBNF")
-    adapter: str | dict[str, float] | None = Field(None, description="An adapter, or several with their weights")
+    adapter: str | Annotated[dict[str, float], FailFast()] | None = Field(
+        None, description="A name, or weights by name"
+    )
 
     def options(self, target: Target, max_tokens: int | None, shape: Format | None = None) -> Options:
         given = {name: getattr(self, name) for name in Generating.model_fields.keys() - {"model", "stream", "grammar"}}

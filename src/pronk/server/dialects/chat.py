@@ -13,13 +13,15 @@ from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.bodies import (
     Format,
     Generating,
+    Items,
     Json,
     Part,
     Samples,
     StreamOptions,
     TopCount,
+    Values,
     effort_variables,
-)  # fmt: skip
+)
 from pronk.server.dialects.exchange import Exchange, event
 from pronk.server.dialects.logprobs import chat_logprobs
 from pronk.text import reply
@@ -40,7 +42,7 @@ class Message(Part):
 
     model_config = ConfigDict(extra="allow")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     audio: None = None
     function_call: None = None
 
@@ -53,14 +55,14 @@ class Tool(Part):
 
 class ChatBody(Generating):
     harmless = Generating.harmless | {"store", "prediction"}
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: Samples = 1
     logprobs: bool = False
     top_logprobs: TopCount | None = None
     response_format: Format | None = None
-    tools: list[Tool] = Field([])
+    tools: Items[Tool] = Field([])
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
     stream_options: StreamOptions | None = None
@@ -68,7 +70,7 @@ class ChatBody(Generating):
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template, such as enable_thinking")
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Values[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
 
     def exchange(self, target: Target) -> Exchange:

@@ -12,12 +12,21 @@ from pronk.engine.request import Options, Prompt, Request
 from pronk.engine.results import Completion
 from pronk.errors import OptionError, UnsupportedError
 from pronk.server.catalog import Servable, Submitted, Target
-from pronk.server.dialects.bodies import MAX_SEQUENCES, Format, Generating, Json, Samples, StreamOptions, TopCount
+from pronk.server.dialects.bodies import (
+    MAX_SEQUENCES,
+    Format,
+    Generating,
+    Json,
+    Samples,
+    StreamOptions,
+    TopCount,
+    Values,
+)
 from pronk.server.dialects.exchange import Exchange, event
 from pronk.server.dialects.logprobs import TextWriter
 from pronk.text.tokenizer import Tokenizer
 
-Prompts: TypeAlias = str | list[int] | list[str] | list[list[int]]
+Prompts: TypeAlias = str | Values[int] | Values[str] | Values[Values[int]]
 
 
 def each_prompt(given: Prompts, field: str) -> Sequence[Prompt]:

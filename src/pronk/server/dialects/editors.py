@@ -13,7 +13,7 @@ from pronk.api.infill import infill_request
 from pronk.engine.request import Options, Request
 from pronk.engine.results import Completion, Timings
 from pronk.server.catalog import Servable, Submitted, Target
-from pronk.server.dialects.bodies import Format, Generating, Json, Part
+from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, Values
 from pronk.server.dialects.exchange import Exchange, event
 
 _USUAL_MIDDLE_TOKENS = 256
@@ -28,14 +28,14 @@ _SWITCHED_OFF: dict[str, Options] = {
 
 class EditorBody(Generating):
     harmless = Generating.harmless | {"id_slot", "t_max_prompt_ms", "n_keep", "n_cache_reuse"}
-    prompt: str | list[int]
+    prompt: str | Values[int]
     n_predict: int = Field(-1, ge=-1, description="-1 sets no limit")
     n_indent: int = Field(0, ge=0, le=10_000, description="End before a line that is indented less")
     t_max_predict_ms: float = Field(0, description="After this long, end at the next newline; 0 sets no limit")
-    samplers: list[Literal["penalties", "top_k", "top_p", "min_p", "temperature", "infill"]] | None = None
+    samplers: Values[Literal["penalties", "top_k", "top_p", "min_p", "temperature", "infill"]] | None = None
     repeat_penalty: float | None = None
     json_schema: Json | None = None
-    response_fields: list[str] | None = Field(None, max_length=100)
+    response_fields: Values[str] | None = Field(None, max_length=100)
     mirostat: Literal[0] | None = None
     n_probs: Literal[0] | None = None
     n_cmpl: Literal[1] | None = None
@@ -69,7 +69,7 @@ class InfillBody(EditorBody):
     prompt: str = Field("", description="The line up to the cursor")
     input_prefix: str = ""
     input_suffix: str = ""
-    input_extra: list[Chunk] = Field([])
+    input_extra: Items[Chunk] = Field([])
 
     def _request(self, model: Servable, options: Options) -> tuple[Request, bool]:
         files = [(chunk.filename, chunk.text) for chunk in self.input_extra]

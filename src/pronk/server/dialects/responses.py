@@ -10,7 +10,7 @@ from pronk.api.chat import ChatOptions, Turn
 from pronk.engine.results import Completion
 from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.blocks import Block, Blocks, Step, append_block
-from pronk.server.dialects.bodies import Format, Generating, Json, Part, StreamOptions, effort_variables
+from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, StreamOptions, Values, effort_variables
 from pronk.server.dialects.chat import TextPart, text_of
 from pronk.server.dialects.exchange import Exchange, named_event
 from pronk.server.dialects.history import History
@@ -27,7 +27,7 @@ class Item(Part):
 class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
     def append_to(self, messages: list[Json]) -> None:
         if self.role == "assistant":
@@ -38,7 +38,7 @@ class MessageItem(Item):
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
-    content: list[TextPart] = Field([])
+    content: Items[TextPart] = Field([])
 
     def append_to(self, messages: list[Json]) -> None:
         append_block(messages, Block("reasoning", text_of(self.content)))
@@ -57,7 +57,7 @@ class CallItem(Item):
 class CallOutputItem(Item):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: str | Items[TextPart]
 
     def append_to(self, messages: list[Json]) -> None:
         messages.append({"role": "tool", "tool_call_id": self.call_id, "content": text_of(self.output)})
@@ -99,12 +99,12 @@ class ResponsesBody(Generating):
     store: bool = True
     max_output_tokens: int | None = None
     text: TextConfig | None = None
-    tools: list[FunctionTool] = Field([])
+    tools: Items[FunctionTool] = Field([])
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningConfig | None = None
     stream_options: StreamOptions | None = None
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
+    include: Values[Literal["reasoning.encrypted_content"]] | None = None
     truncation: Literal["disabled"] | None = None
     background: Literal[False] | None = None
     top_logprobs: Literal[0] | None = None

@@ -4,7 +4,7 @@ from pydantic import AliasChoices, Field
 
 from pronk.errors import OptionError
 from pronk.server.catalog import Target
-from pronk.server.dialects.bodies import Body, Json
+from pronk.server.dialects.bodies import Body, Json, Values
 from pronk.server.dialects.completions import prompt_ids
 
 
@@ -19,7 +19,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Values[int]
 
     def answer(self, target: Target) -> Json:
         try:
