@@ -10,7 +10,7 @@ from pydantic import Field
 from pronk.api.chat import ChatOptions, Turn
 from pronk.engine.results import Completion
 from pronk.server.catalog import Submitted, Target
-from pronk.server.dialects.blocks import Block, Blocks, append_block
+from pronk.server.dialects.blocks import Block, Blocks, Entry, as_messages
 from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, Values, effort_variables
 from pronk.server.dialects.chat import TextPart, text_of
 from pronk.server.dialects.exchange import Exchange, Usage, named_event, to_json
@@ -45,29 +45,29 @@ class AssistantMessage(Part):
     role: Literal["assistant"]
     content: str | Items[Annotated[TextPart | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
 
-    def append_to(self, messages: list[Json]) -> None:
+    def append_to(self, entries: list[Entry]) -> None:
         for block in _blocks(self.content):
             if isinstance(block, ToolUseBlock):
-                append_block(messages, Block("call", json.dumps(block.input), block.id, block.name))
+                entries.append(Block("call", json.dumps(block.input), block.id, block.name))
             elif isinstance(block, ThinkingBlock):
-                append_block(messages, Block("reasoning", block.thinking))
+                entries.append(Block("reasoning", block.thinking))
             else:
-                append_block(messages, Block("text", block.text))
+                entries.append(Block("text", block.text))
 
 
 class UserMessage(Part):
     role: Literal["user", "system"]
     content: str | Items[Annotated[TextPart | ToolResultBlock, Field(discriminator="type")]]
 
-    def append_to(self, messages: list[Json]) -> None:
+    def append_to(self, entries: list[Entry]) -> None:
         for block in _blocks(self.content):
             if isinstance(block, ToolResultBlock):
                 content = "Error: " * block.is_error + text_of(block.content)
-                messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-            elif messages and messages[-1]["role"] == self.role:
-                messages[-1]["content"].append({"text": block.text})
+                entries.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+            elif entries and isinstance(last := entries[-1], dict) and last["role"] == self.role:
+                last["content"].append({"text": block.text})
             else:
-                messages.append({"role": self.role, "content": [{"text": block.text}]})
+                entries.append({"role": self.role, "content": [{"text": block.text}]})
 
 
 def _blocks(content: str | list[T]) -> Sequence[T | TextPart]:
@@ -127,11 +127,11 @@ class CountBody(Generating):
         return {"input_tokens": len(self.turn(target, None).request.prompt)}
 
     def turn(self, target: Target, max_tokens: int | None) -> Turn:
-        messages: list[Json] = []
+        entries: list[Entry] = []
         if self.system:
-            UserMessage(role="system", content=text_of(self.system)).append_to(messages)
+            UserMessage(role="system", content=text_of(self.system)).append_to(entries)
         for message in self.messages:
-            message.append_to(messages)
+            message.append_to(entries)
         choice, output = self.tool_choice or ToolChoice(), self.output_config or OutputConfig()
         variables = effort_variables(output.effort)
         if self.thinking:
@@ -141,12 +141,12 @@ class CountBody(Generating):
             "tools": [tool.model_dump(by_alias=True) for tool in self.tools],
             "tool_choice": {"name": choice.name} if choice.type == "tool" else choice.type.replace("any", "required"),
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
-            "continue_final": bool(messages) and messages[-1]["role"] == "assistant",
+            "continue_final": bool(entries) and isinstance(entries[-1], Block),
             "template_variables": variables,
             **self.options(target, max_tokens, output.format),
             "stop": self.stop_sequences or self.stop,
         }
-        return Turn(target.model.template, messages, options)
+        return Turn(target.model.template, as_messages(entries), options)
 
 
 class MessagesBody(CountBody):

@@ -1,8 +1,9 @@
 """A reply as a row of blocks, each opened, added to and closed: the shape of Anthropic's messages and of Responses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from itertools import groupby
+from typing import Any, Literal, TypeAlias
 
 from pronk.api.chat import parse_delta
 from pronk.engine.results import Completion, Delta
@@ -56,14 +57,19 @@ class Blocks:
         yield "open", block, ""
 
 
-def append_block(messages: list[Json], block: Block) -> None:
-    """Add an earlier reply's block to the last message if that is the assistant's, or else to a new one."""
-    joins = messages and messages[-1]["role"] == "assistant"
-    message: Json = dict(messages.pop()) if joins else {"role": "assistant"}  # a copy, as histories share messages
-    if block.kind == "call":
-        call = {"id": block.call_id, "name": block.name, "arguments": block.text}
-        message["tool_calls"] = [*message.get("tool_calls", ()), call]
-    else:
-        key = "content" if block.kind == "text" else "reasoning_content"
-        message[key] = "\n".join(filter(None, (message.get(key), block.text)))
-    messages.append(message)
+Entry: TypeAlias = Json | Block  # of a conversation: a message, or a block that the assistant wrote
+
+
+def as_messages(entries: Iterable[Entry]) -> list[Json]:
+    """Each run of blocks becomes one message."""
+    messages: list[Json] = []
+    for is_reply, group in groupby(entries, lambda entry: isinstance(entry, Block)):
+        run = list[Any](group)
+        messages += [_as_message(run)] if is_reply else run
+    return messages
+
+
+def _as_message(blocks: list[Block]) -> Json:
+    text, reasoning = ("\n".join(b.text for b in blocks if b.kind == kind) for kind in ("text", "reasoning"))
+    calls = [{"id": b.call_id, "name": b.name, "arguments": b.text} for b in blocks if b.kind == "call"]
+    return {"role": "assistant", "content": text, "reasoning_content": reasoning or None, "tool_calls": calls}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pronk.engine.constraints import Constraint, Grammar, JsonSchema, Regex
 from pronk.engine.request import Options
@@ -15,8 +15,8 @@ Json: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 # By default every wrong item is reported, which for a million of them takes minutes and gigabytes.
-Values = Annotated[list[T], FailFast()]
-Items = Annotated[list[T], FailFast(), Field(max_length=10_000)]
+Values = Annotated[list[T], Field(fail_fast=True)]
+Items = Annotated[list[T], Field(fail_fast=True, max_length=10_000)]
 
 _MOST_FIELDS = 200
 MAX_SEQUENCES = 128  # prompts times samples, in one request
@@ -121,9 +121,11 @@ class Generating(Body):
     stop: str | Values[str] | None = None
     stop_token_ids: Values[int] | None = None
     ignore_eos: bool | None = None
-    logit_bias: Annotated[dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], FailFast()] | None = None
+    logit_bias: Annotated[dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], Field(fail_fast=True)] | None = (
+        None
+    )
     grammar: GrammarField | str | None = Field(None, description="Text alone is GBNF")
-    adapter: str | Annotated[dict[str, float], FailFast()] | None = Field(
+    adapter: str | Annotated[dict[str, float], Field(fail_fast=True)] | None = Field(
         None, description="A name, or weights by name"
     )
 

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 
 from pronk.server.catalog import NotFoundError
-from pronk.server.dialects.bodies import Json
+from pronk.server.dialects.blocks import Entry
 
 
 class History:
@@ -13,18 +13,18 @@ class History:
 
     def __init__(self, max_characters: int = 32_000_000) -> None:
         self._room = max_characters
-        self._kept: OrderedDict[str, tuple[list[Json], int]] = OrderedDict()
+        self._kept: OrderedDict[str, tuple[list[Entry], int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def keep(self, response_id: str, messages: list[Json]) -> None:
-        size = len(repr(messages)) + 200 * len(messages)  # a message costs memory even if it is empty
+    def keep(self, response_id: str, entries: list[Entry]) -> None:
+        size = len(repr(entries)) + 200 * len(entries)  # each costs memory even if it is empty
         with self._lock:
-            self._kept[response_id] = messages, size
+            self._kept[response_id] = entries, size
             self._room -= size
             while self._room < 0:
                 self._room += self._kept.popitem(last=False)[1][1]
 
-    def recall(self, response_id: str) -> list[Json]:
+    def recall(self, response_id: str) -> list[Entry]:
         if (kept := self._kept.get(response_id)) is None:
             cause = f"no response {reprlib.repr(response_id)} is remembered; send the whole conversation as input"
             raise NotFoundError(cause, "previous_response_id")

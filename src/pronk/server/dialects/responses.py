@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag
 from pronk.api.chat import ChatOptions, Turn
 from pronk.engine.results import Completion
 from pronk.server.catalog import Submitted, Target
-from pronk.server.dialects.blocks import Block, Blocks, Step, append_block
+from pronk.server.dialects.blocks import Block, Blocks, Entry, Step, as_messages
 from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, StreamOptions, Values, effort_variables
 from pronk.server.dialects.chat import TextPart, text_of
 from pronk.server.dialects.exchange import Exchange, named_event
@@ -29,19 +29,19 @@ class MessageItem(Item):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[TextPart]
 
-    def append_to(self, messages: list[Json]) -> None:
+    def append_to(self, entries: list[Entry]) -> None:
         if self.role == "assistant":
-            append_block(messages, Block("text", text_of(self.content)))
+            entries.append(Block("text", text_of(self.content)))
         else:
-            messages.append({"role": self.role, "content": text_of(self.content)})
+            entries.append({"role": self.role, "content": text_of(self.content)})
 
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
     content: Items[TextPart] = Field([])
 
-    def append_to(self, messages: list[Json]) -> None:
-        append_block(messages, Block("reasoning", text_of(self.content)))
+    def append_to(self, entries: list[Entry]) -> None:
+        entries.append(Block("reasoning", text_of(self.content)))
 
 
 class CallItem(Item):
@@ -50,8 +50,8 @@ class CallItem(Item):
     name: str
     arguments: str
 
-    def append_to(self, messages: list[Json]) -> None:
-        append_block(messages, Block("call", self.arguments, self.call_id, self.name))
+    def append_to(self, entries: list[Entry]) -> None:
+        entries.append(Block("call", self.arguments, self.call_id, self.name))
 
 
 class CallOutputItem(Item):
@@ -59,8 +59,8 @@ class CallOutputItem(Item):
     call_id: str
     output: str | Items[TextPart]
 
-    def append_to(self, messages: list[Json]) -> None:
-        messages.append({"role": "tool", "tool_call_id": self.call_id, "content": text_of(self.output)})
+    def append_to(self, entries: list[Entry]) -> None:
+        entries.append({"role": "tool", "tool_call_id": self.call_id, "content": text_of(self.output)})
 
 
 class FunctionTool(Part):
@@ -84,7 +84,7 @@ class ReasoningConfig(Part):
 class ResponsesBody(Generating):
     input: (
         str
-        | list[
+        | Items[
             Annotated[
                 Annotated[MessageItem, Tag("message")]
                 | Annotated[ReasoningItem, Tag("reasoning")]
@@ -116,9 +116,9 @@ class ResponsesBody(Generating):
 class ResponsesExchange(Exchange):
     def __init__(self, body: ResponsesBody, target: Target, history: History) -> None:
         self._body, self._history, self._numbers = body, history, count()
-        self._messages = history.recall(body.previous_response_id) if body.previous_response_id else []
+        self._entries = history.recall(body.previous_response_id) if body.previous_response_id else []
         for item in [MessageItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
-            item.append_to(self._messages)
+            item.append_to(self._entries)
         self._settings = body.model_dump(include={"tools", "tool_choice", "instructions", "previous_response_id"})
         options: ChatOptions = {
             "tools": self._settings["tools"],
@@ -129,7 +129,7 @@ class ResponsesExchange(Exchange):
             **body.options(target, body.max_output_tokens, body.text.format if body.text else None),
         }
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        self._turn = Turn(target.model.template, system + self._messages, options)
+        self._turn = Turn(target.model.template, system + as_messages(self._entries), options)
         super().__init__(target, [self._turn.request], body.stream, "resp_")
 
     def response(self, results: Sequence[Completion]) -> Json:
@@ -189,9 +189,7 @@ class ResponsesExchange(Exchange):
 
     def _finished(self, out: Completion, blocks: Sequence[Block]) -> Json:
         if self._body.store:
-            for block in blocks:
-                append_block(self._messages, block)
-            self._history.keep(self.id, self._messages)
+            self._history.keep(self.id, [*self._entries, *blocks])
         usage, tokenizer = self.usage([out]), self.target.model.tokenizer
         n_reasoning = sum(len(tokenizer.encode(block.text)) for block in blocks if block.kind == "reasoning")
         counts = {
