@@ -39,7 +39,7 @@ def guarded_copy(values):
 def run_random_shapes():
     for name, module in list(sys.modules.items()):
         if name.startswith("pronk.backends.cpu"):
-            vars(module).update({allocate: guarded for allocate in vars(module).keys() & {"reserve", "aligned_zeros"}})
+            vars(module).update(dict.fromkeys(vars(module).keys() & {"reserve", "aligned_zeros"}, guarded))
     np.zeros, np.ascontiguousarray = guarded, lambda values, dtype=None: guarded_copy(np.asarray(values, dtype))
     rng = np.random.default_rng(0)
     for form in KERNEL_FORMATS:

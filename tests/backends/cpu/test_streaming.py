@@ -32,7 +32,7 @@ def streamed(path, **options):
     return model
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("smollm3", None), ("mixtral", "f16"), ("gemma3", "bf16")])
+@pytest.mark.parametrize(("family", "quantize"), [("smollm3", None), ("mixtral", "q8_0"), ("gemma3", "bf16")])
 def test_streaming_gives_the_same_bits(cache, family, quantize):
     path = tiny_model(family, num_hidden_layers=6).path
     whole, model = pronk.load(path, device="cpu", quantize=quantize), streamed(path, quantize=quantize)
@@ -75,7 +75,7 @@ def test_a_model_too_large_for_the_machine_streams_with_a_notice(cache, monkeypa
 
 
 def test_a_limit_below_two_layers_says_what_to_change():
-    with pytest.raises(DeviceError, match=r"the memory limit leaves 0: raise it by [\d,]+ MB"):
+    with pytest.raises(DeviceError, match=r"the memory limit leaves 0.0: raise it by [\d,]+ MB"):
         pronk.load(tiny_model("llama").path, device="cpu", memory_limit="20MB")
 
 

@@ -32,11 +32,8 @@ def room_for_weights(limit: int, calls: Sequence[Call], cache_bytes: int, vocab_
     return limit - resident_memory() - sum(arrays.values()) - cache_bytes - growth
 
 
-def choose_resident(stretches: Sequence[Sequence[Matrix]], room_bytes: int) -> set[Matrix] | None:
-    """The matrices to keep, leaving room for two streamed stretches at once. None if there is not even that."""
-    sizes = sorted(sum(matrix.n_bytes for matrix in stretch) for stretch in stretches)
-    if (left := room_bytes - sum(sizes[-2:])) < 0:
-        return None
+def choose_resident(stretches: Sequence[Sequence[Matrix]], left: int) -> set[Matrix]:
+    """The matrices to keep in `left` bytes, from stretches spread over the whole step."""
     resident = set()
     for index in sorted(range(len(stretches)), key=lambda n: n * _SPREAD % 1):
         for matrix in stretches[index]:
@@ -65,12 +62,14 @@ class Streamer:
             {matrix for matrix, call in use if call.kernel.name != "embed" and len(matrix.tensors) == 1} for use in uses
         ]
         needs = [[matrix for matrix, call in use if call.kernel.name != "embed"] for use in uses]
-        if (resident := choose_resident(needs, room_bytes)) is None:
-            least = sum(sorted(sum(matrix.n_bytes for matrix in need) for need in needs)[-2:])
+        sizes = [(sum(matrix.n_bytes for matrix, _ in use), len(use) > 1) for use in uses]
+        least = max(sizes)[0] + max(size for size, is_layer in sizes if is_layer)  # anything, and a layer beside it
+        if least > room_bytes:
             raise DeviceError(
-                f"streaming holds two layers at once, {least / 1e6:,.0f} MB, but the memory limit leaves "
-                f"{max(room_bytes, 0) / 1e6:,.0f}: raise it by {(least - room_bytes) / 1e6:,.0f} MB or more"
+                f"streaming holds two layers at once, {least / 1e6:,.1f} MB, but the memory limit leaves "
+                f"{max(room_bytes, 0) / 1e6:,.1f}: raise it by {(least - room_bytes) // 10**6 + 1:,} MB or more"
             )
+        resident = choose_resident(needs, room_bytes - least)
         self._file = TileFile(matrices, origin, team, progress)
         self._memory = [reserve((matrix.n_bytes,), np.uint8) for matrix in resident]
         for matrix, memory in zip(resident, self._memory, strict=True):

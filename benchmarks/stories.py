@@ -1,0 +1,81 @@
+"""llama2.c's small models in float32, by four means: python -m benchmarks.stories
+
+pronk's CPU kernels and its NumPy reference run through `generate`. The last is one pass in plain Python loops.
+"""
+
+import math
+import statistics
+import time
+
+import pronk
+from benchmarks.models import model_file
+from benchmarks.peer import BatchedPeer
+from benchmarks.speed import SAMPLING
+from pronk.backends.reference.forward import forward
+from pronk.jit.cores import usable_cores
+from pronk.model.checkpoint import open_checkpoint
+from tests.shared import data
+
+ROUNDS = 5
+
+
+def plain_python_rate(decoder):
+    """A first token, whose attention is just its own value. Turning weights into lists is not timed."""
+    seconds = 0.0
+
+    def multiply(linear, x):
+        nonlocal seconds
+        rows, out = linear.weight.to_floats().tolist(), []
+        began = time.perf_counter()
+        for row in rows:
+            total = 0.0
+            for j in range(len(x)):
+                total += row[j] * x[j]
+            out.append(total)
+        seconds += time.perf_counter() - began
+        return out
+
+    def normed(x, norm):
+        inverse = 1 / math.sqrt(sum(v * v for v in x) / len(x) + norm.eps)
+        return [v * inverse * gain for v, gain in zip(x, norm.gain.to_floats().tolist(), strict=True)]
+
+    x = decoder.embedding.weight.slice_rows(1, 1).to_floats()[0].tolist()
+    for layer in decoder.layers:
+        attention, block, heads = layer.attention, layer.feed_forward, layer.attention.heads
+        _, _, v = (multiply(each, normed(x, layer.attention_norm)) for each in (attention.q, attention.k, attention.v))
+        sharing = heads.n_heads // heads.n_kv_heads
+        mixed = [v[head // sharing * heads.size + d] for head in range(heads.n_heads) for d in range(heads.size)]
+        x = [a + b for a, b in zip(x, multiply(attention.out, mixed), strict=True)]
+        gate, up = (multiply(each, normed(x, layer.feed_forward_norm)) for each in (block.gate, block.up))
+        inner = [g / (1 + math.exp(-g)) * u for g, u in zip(gate, up, strict=True)]
+        x = [a + b for a, b in zip(x, multiply(block.down, inner), strict=True)]
+    logits = multiply(decoder.head, normed(x, decoder.final_norm))
+    assert abs(forward(decoder, [1]).logits[0] - logits).max() < 1e-3
+    return 1 / seconds
+
+
+def rate(model, n_new):
+    time.sleep(0.15)  # lets the other contestants' threads fall asleep
+    began = time.perf_counter()
+    out = model.generate([1], max_tokens=n_new, ignore_eos=True, min_p=0, **SAMPLING)
+    return len(out.tokens) / (time.perf_counter() - began)
+
+
+def main():
+    print("| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |\n|---" + "|--:" * 6 + "|")
+    for name, n_new in [("stories260K", 256), ("15m-f32", 256), ("110m-f32", 64)]:
+        path = data("stories260K/stories260K.bin") if name == "stories260K" else model_file(name)
+        model, reference = (pronk.load(path, device=device, speculate=False) for device in ("cpu", "reference"))
+        peer = path.suffix == ".gguf" and BatchedPeer(path, threads=usable_cores(), context=512)
+        rounds = [
+            (rate(model, n_new), n_new / peer.generate([[1]], n_new, **SAMPLING)[1] if peer else math.nan)
+            for _ in range(ROUNDS)
+        ]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        versus = f"{theirs:,.0f} | {statistics.median(a / b for a, b in rounds):.2f}x" if peer else "|"
+        numpy, loops = max(rate(reference, 32) for _ in range(2)), plain_python_rate(open_checkpoint(path).decoder)
+        print(f"| {name} | {ours:,.0f} | {versus} | {numpy:,.0f} | {loops:.2f} | {ours / loops:,.0f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
