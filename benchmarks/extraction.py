@@ -1,6 +1,6 @@
 """Documents a second, pulling JSON from short documents under shared instructions: pronk beside llama.cpp.
 
-    python benchmarks/extraction.py SmolLM2-360M-Instruct-Q8_0.gguf [--documents 200] [--rounds 5]
+python -m benchmarks.extraction [MODEL] [--documents 200] [--rounds 5]
 
 Every contestant decodes greedily under the same schema, and each round has fresh documents. `pronk batch` is timed as a
 whole process, with its start-up; the others begin with the model loaded and the instructions cached.
@@ -21,9 +21,10 @@ from statistics import median
 import llama_cpp as ll
 import numpy as np
 from llama_cpp.llama_grammar import json_schema_to_gbnf
-from peer import BatchedPeer, system_info
 
 import pronk
+from benchmarks.models import model_file
+from benchmarks.peer import BatchedPeer, system_info
 from pronk.jit.cores import usable_cores
 
 SEQUENCES, CONTEXT, MAX_TOKENS = 16, 512, 96
@@ -108,10 +109,11 @@ class Extractor(BatchedPeer):
         while waiting or slots:
             entries, rows = [], {}
             for slot in range(SEQUENCES):
+                room = self._params.n_batch - SEQUENCES - len(entries)
                 if slot in slots:
                     prompt, reply, _ = slots[slot]
                     entries.append((reply[-1], len(prompt) + len(reply) - 1, slot, True))
-                elif waiting and len(entries) + len(waiting[-1][0]) - self._n_shared + SEQUENCES <= self._params.n_batch:
+                elif waiting and len(waiting[-1][0]) - self._n_shared <= room:
                     prompt, reply = waiting.pop()
                     slots[slot] = prompt, reply, ll.llama_sampler_clone(self._grammar)
                     ll.llama_memory_seq_rm(ll.llama_get_memory(self._context), slot, self._n_shared, -1)
@@ -193,18 +195,18 @@ def measure(extract, documents):
     return len(documents) / seconds, n_right / len(documents) / len(FIELDS)
 
 
-def tune(peer):
+def tune(peer, count):
     rates = {}
     for settings in product((True, False), repeat=2):
         peer.prepare(*settings)
-        rates[settings] = measure(peer, list(make_documents(2 * SEQUENCES, "tuning")))[0]
+        rates[settings] = measure(peer, list(make_documents(count, "tuning")))[0]
         print(f"llama.cpp, flash attention {settings[0]}, unified cache {settings[1]}: {rates[settings]:.2f} a second")
     peer.prepare(*max(rates, key=rates.get))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model", nargs="?", default="360m-q8_0", type=model_file, help="a GGUF file, or a name")
     parser.add_argument("--documents", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--one-at-a-time", type=int, default=16, metavar="N", help="documents for the usual call (16)")
@@ -214,7 +216,7 @@ def main():
     model = pronk.load(args.model, threads=args.threads)
     peer = Extractor(args.model, args.threads, model)
     print(system_info())
-    tune(peer)
+    tune(peer, min(args.documents, 2 * SEQUENCES))
     contestants = {
         "llama.cpp, batched": (peer, args.documents),
         "pronk, generate_many": (generate_many(model), args.documents),
