@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -23,7 +24,51 @@ class CancelledError(Error):
     """The request was cancelled, or its model closed, before it finished."""
 
 
-class Driver:
+class Dispatcher(ABC):
+    """Gets jobs answered, in this process or elsewhere, and lets callers wait for them."""
+
+    @abstractmethod
+    def add(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def cancel(self, job: Job) -> None: ...
+
+    def wait(self, job: Job, n_seen: float) -> None:
+        """Return once the job is done, or has more than `n_seen` deltas."""
+        while not job.done and len(job.deltas) <= n_seen:
+            alarm = SimpleQueue[None]()
+            with self._watching(job, n_seen, lambda alarm=alarm: alarm.put(None)):  # type: ignore[misc]
+                alarm.get()
+
+    async def wait_async(self, job: Job, n_seen: float) -> None:
+        import asyncio
+
+        loop, alarm = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(alarm.set)
+
+        if not job.done and len(job.deltas) <= n_seen:
+            with self._watching(job, n_seen, wake):
+                await alarm.wait()
+
+    @abstractmethod
+    def _keep_working(self) -> None:
+        """A caller is about to sleep, so work must go on without it."""
+
+    @contextmanager
+    def _watching(self, job: Job, n_seen: float, wake: Callable[[], object]) -> Iterator[None]:
+        try:
+            job.watchers[wake] = n_seen
+            self._keep_working()
+            job.wake()  # in case it got there meanwhile
+            yield
+        finally:
+            job.watchers.pop(wake, None)
+
+
+class Driver(Dispatcher):
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._reset_threads()
@@ -47,7 +92,6 @@ class Driver:
             engine.cancel(job, CancelledError("the request was cancelled"))
 
     def wait(self, job: Job, n_seen: float) -> None:
-        """Return once the job is done, or has more than `n_seen` deltas."""
         me, callers, deltas = threading.get_ident(), self._callers, job.deltas
         if self._stepper == me and self._stepping.locked():
             raise Error("a logits_function cannot call the model that is calling it")
@@ -59,25 +103,9 @@ class Driver:
                     while not job.done and len(deltas) <= n_seen and not self._has_worker:
                         engine.step()
                     self._stepper = None
-            while not job.done and len(deltas) <= n_seen:
-                alarm = SimpleQueue[None]()
-                with self._watching(job, n_seen, lambda alarm=alarm: alarm.put(None)):  # type: ignore[misc]
-                    alarm.get()
+            super().wait(job, n_seen)
         finally:
             callers.discard(me)
-
-    async def wait_async(self, job: Job, n_seen: float) -> None:
-        import asyncio
-
-        loop, alarm = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(alarm.set)
-
-        if not job.done and len(job.deltas) <= n_seen:
-            with self._watching(job, n_seen, wake):
-                await alarm.wait()
 
     def stats(self) -> Stats:
         engine = self._open_engine()
@@ -103,18 +131,11 @@ class Driver:
             raise Error("the model is closed")
         return engine
 
-    @contextmanager
-    def _watching(self, job: Job, n_seen: float, wake: Callable[[], object]) -> Iterator[None]:
-        try:
-            job.watchers[wake] = n_seen
-            with self._worker_lock:
-                if not self._has_worker:
-                    threading.Thread(target=self._work, name="pronk-engine", daemon=True).start()
-                    self._has_worker = True
-            job.wake()  # in case it got there meanwhile
-            yield
-        finally:
-            job.watchers.pop(wake, None)
+    def _keep_working(self) -> None:
+        with self._worker_lock:
+            if not self._has_worker:
+                threading.Thread(target=self._work, name="pronk-engine", daemon=True).start()
+                self._has_worker = True
 
     def _work(self) -> None:
         while True:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from math import inf
 from typing import Self
 
-from pronk.engine.driver import Driver
+from pronk.engine.driver import Dispatcher
 from pronk.engine.job import Job
 from pronk.engine.results import Completion, Delta, Timings, TokenLogprob
 
@@ -18,7 +18,7 @@ class Handle:
     cancels what is unfinished. A request that failed raises its error after the deltas that it did produce.
     """
 
-    def __init__(self, driver: Driver, job: Job) -> None:
+    def __init__(self, driver: Dispatcher, job: Job) -> None:
         self._driver, self._job = driver, job
         driver.add(job)
 

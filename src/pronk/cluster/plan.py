@@ -1,0 +1,55 @@
+"""What to load on a cluster, checked before anything starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, cast
+
+from pronk.api.options import LoadOptions
+from pronk.api.placement import GPU_BACK_ENDS, parse_device
+from pronk.api.runners import settings_from
+from pronk.errors import OptionError
+
+_PATHS = {
+    *("tokenizer", "merge", "topology", "imatrix", "calibration", "template"),
+    *("adapters", "xlora", "xlora_order", "anymoe", "draft"),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str | Path
+    options: LoadOptions  # for each worker
+    replicas: int
+    stages: int
+
+    @classmethod
+    def checked(cls, source: str | Path, replicas: int, stages: int, options: LoadOptions) -> Self:
+        for name, count in {"replicas": replicas, "stages": stages}.items():
+            if not isinstance(count, int) or count < 1:
+                raise OptionError(f"{name} must be a positive whole number, not {count!r}", name)
+        for unknown in options.keys() - LoadOptions.__optional_keys__:
+            raise OptionError(f"load has no option {unknown!r}", unknown)
+        settings_from(options, None)
+        if options.get("device_layers") is not None and stages > 1:
+            raise OptionError("device_layers cannot go with stages, which place the layers themselves", "device_layers")
+        given: dict[str, Any] = {name: anchored(value) if name in _PATHS else value for name, value in options.items()}
+        if given.get("device") in (None, "auto"):
+            given["device"] = "cpu"  # a GPU has to be reserved, so it has to be asked for
+        return cls(anchored(source), cast(LoadOptions, given), replicas, stages)
+
+    @property
+    def needs_gpu(self) -> bool:
+        return parse_device(self.options["device"]).back_end in GPU_BACK_ENDS
+
+
+def anchored(value: Any) -> Any:
+    """With paths made absolute, since workers have another working folder. Hub ids and names stay as they are."""
+    if isinstance(value, Mapping):
+        return {name: anchored(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(anchored, value))
+    try:
+        return Path(value).absolute() if value and Path(value).exists() else value
+    except (OSError, TypeError):  # loading will name what is wrong with it
+        return value

@@ -1,0 +1,78 @@
+"""Reserve room on the cluster for every worker, and start workers in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from pronk.cluster.plan import Plan
+from pronk.cluster.session import ClusterError
+
+_RESERVE_SECONDS = 5
+
+
+class WorkerLostError(ClusterError):
+    """A worker's process or node died, and its KV cache with it."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One worker's cores. They stay reserved when it dies, and Ray moves them if their node does."""
+
+    group: PlacementGroup
+    index: int
+    threads: int
+    gpus: int
+
+    def start(self, kind: type) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.index)
+        return ray.remote(kind).options(num_cpus=1, num_gpus=self.gpus, scheduling_strategy=strategy).remote()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def reserve(plan: Plan) -> Iterator[list[Slot]]:
+    count, gpus = plan.replicas * plan.stages, int(plan.needs_gpu)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU", 0) >= gpus]
+    threads = plan.options.get("threads") or even_share(cores, count)
+
+    def shortage() -> ClusterError:
+        free, needs = ray.available_resources(), f"{threads} CPUs" + " and a GPU" * gpus
+        has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free on {len(nodes)} nodes"
+        return ClusterError(
+            f"too few resources: {count} workers need {needs} each, but the cluster has {has}; "
+            "ask for fewer replicas, stages or threads"
+        )
+
+    if sum(each // threads for each in cores) < count:
+        raise shortage()
+    group = placement_group([{"CPU": threads} | ({"GPU": 1} if gpus else {})] * count, strategy="SPREAD")
+    try:
+        if not group.wait(_RESERVE_SECONDS):
+            raise shortage()
+        yield [Slot(group, index, threads, gpus) for index in range(count)]
+    finally:
+        remove_placement_group(group)
+
+
+def even_share(cores: list[int], count: int) -> int:
+    """The most threads that each of `count` workers can have, on nodes with these numbers of cores."""
+    fitting = (n for n in range(1, max(cores, default=0) + 1) if sum(each // n for each in cores) >= count)
+    return max(fitting, default=1)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raises what a worker raised, without Ray's wrapping; or `WorkerLostError`."""
+    try:
+        yield
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, RayError):
+            raise WorkerLostError(f"a worker was lost: {str(cause).strip().splitlines()[-1]}") from None
+        raise cause from None
