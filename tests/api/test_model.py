@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import pronk
 from pronk.engine.request import Request
 from pronk.errors import ContextError, NumericError, OptionError
+from pronk.jit import current_isa
 from tests.shared import data, smollm2
 from tests.tiny import FAMILIES, VOCAB_SIZE, tiny_model
 
@@ -43,7 +44,11 @@ def test_a_trained_model_matches_transformers_and_survives_quantizing():
     assert_allclose(model.logits(tokens), want, atol=1e-3)
 
     truth = want.log_softmax(-1)
-    for options, most in [({}, 1e-5), ({"quantize": "q8_0", "kv_type": "q8"}, 0.02), ({"quantize": "Q4_K_M"}, 0.12)]:
+    for options, most in [
+        ({}, 0.005 if current_isa().has_bfloat else 1e-5),
+        ({"quantize": "q8_0", "kv_type": "q8"}, 0.02),
+        ({"quantize": "Q4_K_M"}, 0.12),
+    ]:
         got = torch.from_numpy(pronk.load(smollm2(), device="cpu", **options).logits(tokens)).log_softmax(-1)
         assert (truth.exp() * (truth - got)).sum(-1).mean() < most
 

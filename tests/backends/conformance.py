@@ -1,8 +1,8 @@
 """What every back end must compute. Each case takes `make(decoder, settings)` and compares with the NumPy reference.
 
-    @pytest.mark.parametrize("case", CASES)
-    def test_conformance(case):
-        CASES[case](SomeRunner)
+@pytest.mark.parametrize("case", CASES)
+def test_conformance(case):
+    CASES[case](SomeRunner)
 """
 
 from dataclasses import replace
@@ -42,7 +42,7 @@ def weight_format(form, make):
         design = Design((form,), width, inner, n_layers=1, n_heads=width // 32, n_kv_heads=1, head_size=32)
         agrees(design, make, tolerance=EIGHT_BIT)
     else:
-        agrees(Design((form,), width=68, inner=172, n_layers=1), make)
+        agrees(Design((form,), width=68, inner=172, n_layers=1), make, tolerance=0.02 if form is BF16 else EXACT)
 
 
 def only_wanted_rows(make):

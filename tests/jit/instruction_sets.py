@@ -12,6 +12,8 @@ import pytest
 from pronk.jit import compiler
 from pronk.jit.isa import ISAS, host_family, supported_isas
 
+FAMILY = [isa for isa in ISAS.values() if isa.family in ("", host_family())]
+
 
 def _dot_product(name, lanes, extend_weights):
     words, wide, bytes_ = f"<{lanes} x i32>", f"<{4 * lanes} x i32>", f"<{4 * lanes} x i8>"
@@ -54,7 +56,19 @@ def _multiply_halves(name):
     return "\n".join([*lines, "%s = add <16 x i32> %q0, %q1", "ret <16 x i32> %s", "}"])
 
 
+def _multiply_bfloats(name):
+    lines = [f"define internal <16 x float> @{name}(<16 x float> %s0, <32 x bfloat> %a, <32 x bfloat> %b) {{"]
+    lines += [f"%{x}w = bitcast <32 x bfloat> %{x} to <16 x i32>" for x in "ab"]
+    for n, (operation, operand) in enumerate([("and", -65536), ("shl", 16)]):
+        for x in "ab":
+            lines.append(f"%{x}i{n} = {operation} <16 x i32> %{x}w, splat (i32 {operand})")
+            lines.append(f"%{x}f{n} = bitcast <16 x i32> %{x}i{n} to <16 x float>")
+        lines += [f"%p{n} = fmul <16 x float> %af{n}, %bf{n}", f"%s{n + 1} = fadd <16 x float> %s{n}, %p{n}"]
+    return "\n".join([*lines, "ret <16 x float> %s2", "}"]).replace("<32 x bfloat>", "<32 x i16>")
+
+
 _STAND_INS = {
+    "x86.avx512bf16.dpbf16ps.512": _multiply_bfloats,
     "x86.avx512.pmaddw.d.512": _multiply_halves,
     "x86.avx512.vpdpbusd.512": lambda name: _dot_product(name, 16, "zext"),
     "x86.avx512.vpdpbusd.256": lambda name: _dot_product(name, 8, "zext"),
@@ -63,6 +77,7 @@ _STAND_INS = {
 
 
 def _emulated(text):
+    text = text.replace("<32 x bfloat>", "<32 x i16>")
     for name, define in _STAND_INS.items():
         text = re.sub(rf"^declare .* @llvm\.{re.escape(name)}\(.*$", define(name), text, flags=re.MULTILINE)
         text = text.replace(f"@llvm.{name}(", f"@{name}(")
@@ -84,7 +99,7 @@ def _emulate(monkeypatch, isa):
     monkeypatch.setattr(compiler, "compile_function", compile_function)
 
 
-@pytest.fixture(params=[isa for isa in ISAS.values() if isa.family in ("", host_family())], ids=lambda isa: isa.name)
+@pytest.fixture(params=FAMILY, ids=lambda isa: isa.name)
 def each_isa(request, monkeypatch):
     isa = request.param
     if isa not in supported_isas():

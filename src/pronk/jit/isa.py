@@ -23,6 +23,10 @@ class Isa:
     def has_fma_and_half(self) -> bool:
         return bool(self.family)
 
+    @property
+    def has_bfloat(self) -> bool:
+        return "avx512bf16" in self.features
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -31,6 +35,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 ISAS = {
     isa.name: isa
     for isa in (
+        Isa("avx512bf16", "x86", (*_AVX512, "avx512vnni", "avx512bf16"), lanes=16, registers=32, dot="vnni"),
         Isa("avx512", "x86", (*_AVX512, "avx512vnni"), lanes=16, registers=32, dot="vnni"),
         Isa("avxvnni", "x86", (*_AVX2, "avxvnni"), lanes=8, registers=16, dot="vnni"),
         Isa("avx2", "x86", _AVX2, lanes=8, registers=16, dot="pairs"),
@@ -55,7 +60,9 @@ def current_isa() -> Isa:
     choices = supported_isas()
     name = os.environ.get("PRONK_ISA", "").lower()
     if not name:
-        return choices[0]
+        # Only AMD's bfloat16 dot product outruns float32 multiplication.
+        is_amd = llvm.get_host_cpu_name().startswith("znver")
+        return next(isa for isa in choices if is_amd or not isa.has_bfloat)
     if ISAS.get(name) not in choices:
         raise DeviceError(f"PRONK_ISA is {name!r}, but this processor runs {', '.join(isa.name for isa in choices)}")
     return ISAS[name]

@@ -91,7 +91,7 @@ class TileFile:
 
 def _name(matrices: Sequence[Matrix], origin: str) -> str:
     code = [source_digest(Path(module.__file__ or "")) for module in (pack, encode)]
-    digest = hashlib.sha256(repr((origin, code, tile_rows(current_isa()))).encode())
+    digest = hashlib.sha256(repr((origin, code, tile_rows(current_isa()), [each.format for each in matrices])).encode())
     for tensor in (tensor for matrix in matrices for tensor in matrix.tensors):
         digest.update(repr((tensor.name, tensor.format, tensor.shape)).encode())
         digest.update(tensor.read(0, 1).tobytes())  # a second guard against a change that `origin` misses

@@ -1,7 +1,7 @@
 """A runner's weights, in the kernels' layout."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pronk.backends.common.memory import reserve
 from pronk.backends.common.pack import pack
 from pronk.backends.common.tiles import matrix_bytes, packed_row_bytes, padded_rows, round_up
-from pronk.backends.cpu.kernels.unpack import tile_rows
+from pronk.backends.cpu.kernels.unpack import BF16_PAIRS, tile_rows
 from pronk.errors import UnsupportedError
 from pronk.jit import Slot, Team, address_of, aligned_zeros, current_isa
-from pronk.quant.formats import BlockFormat, FloatFormat
+from pronk.quant.formats import BF16, BlockFormat, FloatFormat
 from pronk.quant.tensor import Tensor
 
 Progress = Callable[[int, int], object]  # bytes done, bytes in all
@@ -46,7 +46,7 @@ class Matrix:
         """Fill zeroed memory, and use it from now on."""
         each = matrix_bytes(self.format, self.n_rows, self.n_columns)
         for n, tensor in enumerate(self.tensors):
-            pack(tensor, memory[n * each : (n + 1) * each], tile_rows(current_isa()), team)
+            pack(replace(tensor, format=self.format), memory[n * each : (n + 1) * each], tile_rows(current_isa()), team)
         self.address.value = address_of(memory)
 
 
@@ -63,7 +63,8 @@ class Weights:
         for other in tensors:
             if (other.format, other.shape) != (first.format, first.shape):
                 raise UnsupportedError(f"{other.name} and {first.name} are experts of one layer, but differ in type")
-        return self.matrices.setdefault(key, Matrix(key, first.format, Slot()))
+        in_pairs = first.format is BF16 and current_isa().has_bfloat and first.n_columns % 2 == 0
+        return self.matrices.setdefault(key, Matrix(key, BF16_PAIRS if in_pairs else first.format, Slot()))
 
     def load(self, team: Team, progress: Progress | None = None) -> None:
         sizes = [round_up(matrix.n_bytes, 64) for matrix in self.matrices.values()]

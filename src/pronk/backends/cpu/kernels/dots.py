@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 
-from pronk.backends.common.tiles import STRIP
+from pronk.backends.common.tiles import QUADS, STRIP
+from pronk.backends.cpu.kernels.float_product import register_order
 from pronk.backends.cpu.kernels.inputs import ByteInput
 from pronk.backends.cpu.kernels.primitives import apply_signs, dot_halves, dot_pairs, dot_quads, look_up, shuffle_bytes
 from pronk.jit import Isa, Ptr, Val, const, i8, i16, i32, i64, pin, select, target
@@ -81,18 +83,11 @@ class Dots:
         start_at = layout.starts_at + 4 * (strip * (STRIP // layout.run) + run)
         zero, wanted = const(i32[lanes], 0), 8 if self.method is Method.MIRRORED_PAIRS else 4
         dots = [[spread(record, start_at, 4) if layout.offset else zero] * n_vectors for record in records]
-        pairs = [(token, vector) for token in range(len(records)) for vector in range(n_vectors)]
-        if len(records) < n_vectors:  # hold the shorter side in registers
-            pairs.sort(key=lambda pair: pair[1])
+        inputs = cache(lambda quad, token: spread(records[token], (strip * QUADS + quad) * layout.quad_bytes, wanted))
+        planes = cache(weights)
         for quad in range(run * quads, (run + 1) * quads):
-            inputs: dict[int, Val] = {}
-            planes: dict[int, Sequence[Val]] = {}
-            for token, vector in pairs:
-                if vector not in planes:
-                    planes[vector] = weights(quad, vector)
-                if token not in inputs:
-                    inputs[token] = spread(records[token], (strip * (STRIP // 4) + quad) * layout.quad_bytes, wanted)
-                dots[token][vector] = pin(self._add(dots[token][vector], planes[vector], inputs[token]))
+            for token, vector in register_order(len(records), n_vectors):
+                dots[token][vector] = pin(self._add(dots[token][vector], planes(quad, vector), inputs(quad, token)))
         return dots
 
     def _add(self, dot: Val, planes: Sequence[Val], quad: Val) -> Val:

@@ -1,8 +1,8 @@
 """Read single rows out of tiles, so that a tied embedding is stored once."""
 
 from pronk.backends.common.tiles import QUADS, STRIP, TileLayout, packed_row_bytes
-from pronk.backends.cpu.kernels.unpack import BlockRows, read_floats, tile_rows
-from pronk.jit import Body, Ptr, Val, const, f32, i8, i32, i64, kernel, loop, scratch, target
+from pronk.backends.cpu.kernels.unpack import BF16_PAIRS, BlockRows, read_floats, tile_rows
+from pronk.jit import Body, Ptr, Val, const, f32, i8, i32, i64, kernel, loop, scratch, target, widen_bfloat
 from pronk.quant.formats import BlockFormat, FloatFormat
 
 
@@ -15,8 +15,9 @@ def embed(form: FloatFormat | BlockFormat, width: int) -> Body:
         token, out = tokens[item].to(i64), out + item * stride
         tile, row = table + token // rows * (rows * packed_row_bytes(form, width)), token % rows
         if isinstance(form, FloatFormat):
-            with loop(0, width) as column:
-                out[column] = read_floats(form, tile, column * rows + row, 1) * factor
+            with loop(0, width // form.block) as block:
+                stored = read_floats(form, tile, block * rows + row, 1)
+                out[block * form.block] = (widen_bfloat(stored) if form is BF16_PAIRS else stored) * factor
         else:
             _decode_row(TileLayout(form, rows), tile, row, width, factor, out)
 

@@ -1,10 +1,13 @@
 """The inner loops of a product with float weights."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import product
 
 from pronk.backends.common.tiles import FLOAT_COLUMNS
 from pronk.backends.cpu.kernels.inputs import FloatInput
-from pronk.backends.cpu.kernels.unpack import Turn, read_floats, tile_rows
+from pronk.backends.cpu.kernels.primitives import dot_bfloats
+from pronk.backends.cpu.kernels.unpack import BF16_PAIRS, Turn, read_floats, tile_rows
 from pronk.jit import Ptr, Val, Var, const, f32, fma, loop, target
 from pronk.quant.formats import FloatFormat
 
@@ -12,21 +15,22 @@ _UNROLL = 4
 
 
 def add_outer_product(
-    sums: Sequence[Sequence[Var]], scalar: Callable[[int], Val], vector: Callable[[int], Val]
+    sums: Sequence[Sequence[Var]],
+    scalar: Callable[[int], Val],
+    vector: Callable[[int], Val],
+    multiply_add: Callable[[Val, Val, Val], Val] = fma,
 ) -> None:
     """sums[i][j] += scalar(i) * vector(j), holding the shorter side in registers and streaming the other."""
-    if len(sums) < len(sums[0]):
-        scalars = [const(row[0].v.type, scalar(i)) for i, row in enumerate(sums)]
-        for j in range(len(sums[0])):
-            streamed = vector(j)
-            for row, held in zip(sums, scalars, strict=True):
-                row[j].v = fma(held, streamed, row[j].v)
-    else:
-        vectors = [vector(j) for j in range(len(sums[0]))]
-        for i, row in enumerate(sums):
-            streamed = const(vectors[0].type, scalar(i))
-            for total, held in zip(row, vectors, strict=True):
-                total.v = fma(streamed, held, total.v)
+    spread = sums[0][0].v.type
+    scalars, vectors = cache(lambda i: const(spread, scalar(i))), cache(vector)
+    for i, j in register_order(len(sums), len(sums[0])):
+        sums[i][j].v = multiply_add(scalars(i), vectors(j), sums[i][j].v)
+
+
+def register_order(n_scalars: int, n_vectors: int) -> list[tuple[int, int]]:
+    """Every pair, ordered so that only the shorter side's values must stay in registers."""
+    pairs = list(product(range(n_scalars), range(n_vectors)))
+    return sorted(pairs, key=lambda pair: pair[1]) if n_scalars < n_vectors else pairs
 
 
 def sum_registers() -> int:
@@ -37,11 +41,14 @@ def sum_registers() -> int:
 class FloatProduct:
     """Widening a weight is so cheap that every tile of tokens does it again."""
 
-    input = FloatInput()
+    @staticmethod
+    def input_for(form: FloatFormat) -> FloatInput:
+        return FloatInput(in_bfloats=form is BF16_PAIRS)
 
     def __init__(self, form: FloatFormat) -> None:
         self._form, self._lanes, self._tile_rows = form, target().lanes, tile_rows(target())
-        self.chunk_bytes = self.input.columns * self._tile_rows * form.block_bytes
+        self.input = self.input_for(form)
+        self.chunk_bytes = self._tile_rows * form.row_bytes(self.input.columns)
         self.tile_tokens = 6 if self._lanes < 16 else 12
 
     def vectors_for(self, n_tokens: int) -> int:
@@ -54,7 +61,7 @@ class FloatProduct:
     def accumulate(self, inputs: Sequence[Ptr], sums: Sequence[Ptr], rows: Sequence[int], turn: Turn) -> None:
         """Add the chunk's products for these tokens and these vectors of rows."""
         totals = [[Var(token.load(row, self._lanes)) for row in rows] for token in sums]
-        with loop(0, self._n_columns, _UNROLL) as first:
+        with loop(0, self._n_columns // self._form.block, _UNROLL) as first:
             for step in range(_UNROLL):
                 self._add_column(totals, inputs, rows, first + step)
         for token, of_token in zip(sums, totals, strict=True):
@@ -66,4 +73,9 @@ class FloatProduct:
             tile, within = divmod(rows[vector], self._tile_rows)
             return read_floats(self._form, self._tiles[tile], column * self._tile_rows + within, self._lanes)
 
-        add_outer_product(totals, lambda token: inputs[token].view(f32)[column], weights)
+        add_outer_product(
+            totals,
+            lambda token: inputs[token].view(f32)[column],
+            weights,
+            dot_bfloats if self.input.in_bfloats else fma,
+        )

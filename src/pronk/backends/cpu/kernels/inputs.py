@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import add
 
 from pronk.backends.common.tiles import STRIP
-from pronk.jit import Ptr, Val, Var, across, const, f32, i8, i16, i32, loop, maximum, scratch, target
+from pronk.jit import Ptr, Val, Var, across, const, f32, i8, i16, i32, loop, maximum, scratch, select, target
 from pronk.jit.maths import round_to_int
 
 Reader = Callable[[Val, int], Val]  # (column, count) -> that many floats
@@ -16,13 +16,26 @@ Reader = Callable[[Val, int], Val]  # (column, count) -> that many floats
 
 @dataclass(frozen=True)
 class FloatInput:
+    in_bfloats: bool
+
     columns = 128  # in a chunk
-    chunk_bytes = 4 * columns
     block = STRIP  # columns that are written at once
-    block_bytes = 4 * block
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block * (2 if self.in_bfloats else 4)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.columns // self.block * self.block_bytes
 
     def write(self, record: Ptr, read: Reader, column: Val, count: int) -> None:
-        record.view(f32)[0] = read(column, count).padded(self.block)
+        values = read(column, count).padded(self.block)
+        if self.in_bfloats:
+            bits = values.view(i32)
+            record.view(i16)[0] = (select(values != values, bits, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(i16)
+        else:
+            record.view(f32)[0] = values
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pronk.backends.cpu.kernels.block_product import BlockProduct, block_product
 from pronk.backends.cpu.kernels.dots import Dots
 from pronk.backends.cpu.kernels.float_product import FloatProduct
-from pronk.backends.cpu.kernels.inputs import FloatInput, Input
+from pronk.backends.cpu.kernels.inputs import Input
 from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, Turn, tile_rows
 from pronk.jit import (
     Body,
@@ -41,7 +41,7 @@ Product = FloatProduct | BlockProduct
 
 
 def input_for(form: FloatFormat | BlockFormat) -> Input:
-    return FloatInput() if isinstance(form, FloatFormat) else Dots.choose(form, current_isa()).input
+    return FloatProduct.input_for(form) if isinstance(form, FloatFormat) else Dots.choose(form, current_isa()).input
 
 
 @kernel(i8.ptr, i64, i64, i64, i64.ptr, i8.ptr, i64, f32.ptr, f32.ptr, f32.ptr, i64)
