@@ -35,7 +35,7 @@ HEADER_WORDS = RECORD_WORDS = 16
 
 MAX_SUMMARIES = 512  # rows times splits
 _KEYS_PER_SPLIT = 128
-_MAX_SPLITS = 32
+MAX_SPLITS = 32
 _BUSY_WORKGROUPS = 512  # enough to fill the largest cards
 
 
@@ -80,7 +80,7 @@ class StepTable:
         longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
         n_splits = min(
             power_of_two(ceil_div(longest, _KEYS_PER_SPLIT)),
-            _MAX_SPLITS,
+            MAX_SPLITS,
             MAX_SUMMARIES // rows,
             _BUSY_WORKGROUPS // (ceil_div(rows, task_rows) * self._n_kv_heads),
         )

@@ -1,0 +1,267 @@
+"""For each launch: its Triton kernel, the constants that it is compiled for, and its grid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from pronk.backends.common.gpu import kernels as k
+from pronk.backends.common.gpu.kernels import Launch, ceil_div, power_of_two, stride
+from pronk.backends.common.settings import KvType
+from pronk.backends.common.tiles import padded_rows
+from pronk.backends.cuda.kernels import adapters, attention, experts, product, rowwise
+from pronk.backends.cuda.kernels.basics import Norm
+from pronk.backends.cuda.kernels.unpack import describe
+from pronk.quant.formats import F32, BlockFormat
+
+PROMPT_QUERIES = 64  # the rows of one of Hopper's matrix instructions
+_SMALLEST_DOT = 16
+_ROW_BLOCK = 1024
+_SHARED_BYTES = 96 << 10  # what every card since Ampere grants a block
+
+
+class Call(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    num_warps: int
+    num_stages: int
+
+
+def plan(launch: Launch) -> list[Call]:
+    return [_PLANNERS[type(part.kernel)](part.kernel, part) for part in _by_format(launch)]
+
+
+def _by_format(launch: Launch) -> list[Launch]:
+    """The outputs of one call are of one format, and all have a bias or none has."""
+    kernel = launch.kernel
+    if not isinstance(kernel, k.Product) or kernel.gated:
+        return [launch]
+    kinds = [(slab.format, biased) for slab, biased in zip(kernel.slabs, kernel.biased, strict=True)]
+    shared = {name: memory for name, memory in launch.buffers.items() if not name[-1].isdigit()}
+    parts = []
+    for kind in dict.fromkeys(kinds):
+        alike = [n for n, other in enumerate(kinds) if other == kind]
+        own = {
+            f"{name}{new}": launch.buffers.get(f"{name}{old}")
+            for new, old in enumerate(alike)
+            for name in ("weights", "bias", "out")
+        }
+        part = replace(kernel, slabs=tuple(kernel.slabs[n] for n in alike), biased=(kind[1],) * len(alike))
+        parts.append(replace(launch, kernel=part, buffers=shared | own))
+    return parts
+
+
+def _call(
+    kernel: Any, launch: Launch, grid: tuple[int, ...], warps: int = 4, stages: int = 1, **constants: Any
+) -> Call:
+    """A buffer that the launch lacks is None, and the kernel is compiled without it."""
+    given = {**launch.buffers, **constants}
+    return Call(kernel, grid, {name: given.get(name) for name in kernel.arg_names}, warps, stages)
+
+
+def _norm(norm: k.Normalise | None, width: int) -> Norm | None:
+    return norm and Norm(width, stride(width), power_of_two(width), norm.eps, norm.centred, norm.has_bias)
+
+
+def _embed(kernel: k.Embed, launch: Launch) -> Call:
+    columns = 256
+    grid = launch.n_rows, ceil_div(kernel.slab.n_columns, columns)
+    sizes = {"STRIDE": stride(kernel.slab.n_columns), "COLUMNS": columns}
+    sizes |= {"FIRST": kernel.slab.first, "N_ROWS": kernel.slab.n_rows}
+    return _call(rowwise.embed, launch, grid, W=describe(kernel.slab), SCALE=float(kernel.scale), **sizes)
+
+
+def _rowwise(kernel: k.Rowwise, launch: Launch) -> Call:
+    block = power_of_two(kernel.width) if kernel.norm else _ROW_BLOCK
+    return _call(
+        rowwise.rowwise,
+        launch,
+        (launch.n_rows, ceil_div(kernel.width, block)),
+        warps=8 if block > 2048 else 4,
+        **_value(kernel.rows, kernel.width, block),
+        GATHERS=kernel.gathers,
+        NORM=_norm(kernel.norm, kernel.width),
+        SOFTCAP=float(kernel.softcap or 0),
+        ACTIVATION=kernel.activation and kernel.activation.value,
+    )
+
+
+def _value(rows: k.Rows, width: int, block: int) -> dict[str, Any]:
+    return {"WORD": rows.word, "COPIES": rows.copies, "WIDTH": width, "STRIDE": stride(width), "BLOCK": block}
+
+
+def _best(kernel: k.Best, launch: Launch) -> Call:
+    length = ceil_div(kernel.width, k.N_CANDIDATES)
+    sizes = _value(kernel.rows, kernel.width, power_of_two(length))
+    return _call(rowwise.best, launch, (launch.n_rows, k.N_CANDIDATES), LENGTH=length, **sizes)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    tokens: int
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def _blocks(kernel: k.Product, n_rows: int) -> _Blocks:
+    n_columns, formats = kernel.slabs[0].n_columns, [slab.format for slab in kernel.slabs]
+    quantized, sides = any(isinstance(form, BlockFormat) for form in formats), 1 + kernel.gated
+    if not kernel.tiled:
+        # One tile to a block, with some 16 KB of loads in flight: that is what hides the latency of memory.
+        columns = (2048 if all(isinstance(form, BlockFormat) for form in formats) else 512) // sides
+        return _Blocks(1, k.TILE_ROWS, min(power_of_two(n_columns), max(columns, 512)), 8, 1)
+    tokens = min(128, max(_SMALLEST_DOT, power_of_two(n_rows // max(kernel.n_experts, 1))))
+    if tokens <= 32:  # still bound by memory: narrow blocks, so that there are many, and long strides
+        rows, columns = 32, 256 // sides
+    else:
+        n_blocks = ceil_div(n_rows, tokens) * sum(slab.n_rows for slab in kernel.slabs) // 128
+        rows, columns = 128 // sides if n_blocks >= 128 else 64, 64
+    if F32 in formats:
+        tokens, rows, columns = min(tokens, 64), min(rows, 64), min(columns, 64)
+    stage_bytes = (4 if F32 in formats else 2) * columns * (tokens + rows * sides)
+    stages = max(2, min(4, _SHARED_BYTES // stage_bytes - quantized - (F32 in formats)))
+    return _Blocks(tokens, rows, columns, 8 if tokens * rows * sides >= 128 * 128 else 4, stages)
+
+
+def _product(kernel: k.Product, launch: Launch) -> Call:
+    blocks, n_columns = _blocks(kernel, launch.n_rows), kernel.slabs[0].n_columns
+    constants: dict[str, Any] = {
+        "W": describe(kernel.slabs[0]),
+        "UP": describe(kernel.slabs[1]) if kernel.gated else None,
+    }
+    down = 0
+    for n, slab in enumerate(kernel.slabs[: 1 if kernel.gated else None]):
+        constants[f"E{n}"] = product.Extent(down, slab.first, slab.n_rows, padded_rows(slab.n_rows), stride(slab.width))
+        down += ceil_div(slab.n_rows, blocks.rows)
+    across = launch.n_rows
+    if kernel.tiled:
+        across = ceil_div(launch.n_rows // kernel.rows.copies, blocks.tokens) * max(kernel.n_experts, 1)
+    settings = product.Settings(
+        word=kernel.rows.word,
+        copies=kernel.rows.copies,
+        x_stride=stride(n_columns),
+        tiled=kernel.tiled,
+        norm=_norm(kernel.norm, n_columns),
+        activation=kernel.activation and kernel.activation.value,
+        n_experts=kernel.n_experts,
+        spread=kernel.spread,
+        list_words=kernel.list_words,
+        block_tokens=blocks.tokens,
+        block_rows=blocks.rows,
+        block_columns=max(blocks.columns, 32),
+    )
+    return _call(product.product, launch, (across, down), blocks.warps, blocks.stages, P=settings, **constants)
+
+
+def _heads(kernel: k.Remember | k.Attend) -> attention.Heads:
+    heads = kernel.heads
+    return attention.Heads(
+        heads.n_heads,
+        heads.n_kv_heads,
+        heads.size,
+        k.cached_size(heads.size),
+        max(_SMALLEST_DOT, power_of_two(heads.size)),
+        stride(heads.n_heads * heads.size),
+        stride(heads.n_kv_heads * heads.size),
+        kernel.group,
+    )
+
+
+def _remember(kernel: k.Remember, launch: Launch) -> Call:
+    heads, turn = kernel.heads, kernel.turn or k.Turn(0, 0)
+    return _call(
+        attention.remember,
+        launch,
+        (launch.n_rows, heads.n_heads + 2 * heads.n_kv_heads),
+        warps=1,
+        H=_heads(kernel),
+        Q_NORM=_norm(kernel.q_norm, heads.size),
+        K_NORM=_norm(kernel.k_norm, heads.size),
+        N_PAIRS=turn.n_pairs,
+        ANGLES_AT=turn.at,
+    )
+
+
+def _attend(kernel: k.Attend, launch: Launch) -> Call:
+    heads, exact = kernel.heads, kernel.kv_type is KvType.F32
+    n_queries = kernel.task_rows * heads.n_heads // heads.n_kv_heads
+    roomy = heads.size <= (64 if exact else 128)
+    queries = min(PROMPT_QUERIES if roomy or not exact else _SMALLEST_DOT, max(_SMALLEST_DOT, power_of_two(n_queries)))
+    parts = ceil_div(n_queries, queries)
+    return _call(
+        attention.attend,
+        launch,
+        (launch.n_rows * parts, heads.n_kv_heads, launch.n_splits),
+        stages=1 if exact else 3 if roomy else 2,
+        H=_heads(kernel),
+        SCALE=float(heads.scale),
+        WINDOW=min(heads.window or 1 << 30, 1 << 30),
+        SOFTCAP=float(heads.softcap or 0),
+        SUMMARY=k.summary_floats(heads.size) if kernel.split else 0,
+        PARTS=parts,
+        QUERIES=queries,
+        KEYS=64 if roomy else 32,
+    )
+
+
+def _merge(kernel: k.Merge, launch: Launch) -> Call:
+    return _call(
+        attention.merge,
+        launch,
+        (launch.n_rows, kernel.n_heads),
+        SIZE=kernel.size,
+        STRIDE=stride(kernel.n_heads * kernel.size),
+        SUMMARY=k.summary_floats(kernel.size),
+        BLOCK=power_of_two(kernel.size),
+    )
+
+
+def _running_mean(kernel: k.RunningMean, launch: Launch) -> Call:
+    sizes = {"WIDTH": kernel.width, "STRIDE": stride(kernel.width), "BLOCK": power_of_two(kernel.width)}
+    return _call(experts.running_mean, launch, (1,), warps=1, GROUP=kernel.group, **sizes)
+
+
+def _route(kernel: k.Route, launch: Launch) -> Call:
+    sizes = _value(kernel.rows, kernel.n_experts, power_of_two(kernel.n_experts))
+    return _call(
+        experts.route, launch, (launch.n_rows,), 1, TOP_K=kernel.top_k, RENORMALISE=kernel.renormalise, **sizes
+    )
+
+
+def _enlist(kernel: k.Enlist, launch: Launch) -> Call:
+    return _call(experts.enlist, launch, (kernel.n_experts,), **_value(kernel.rows, kernel.list_words, _ROW_BLOCK))
+
+
+def _combine(kernel: k.Combine, launch: Launch) -> Call:
+    grid = launch.n_rows, ceil_div(kernel.width, _ROW_BLOCK)
+    return _call(experts.combine, launch, grid, TOP_K=kernel.top_k, **_value(kernel.rows, kernel.width, _ROW_BLOCK))
+
+
+def _shrink(kernel: k.Shrink, launch: Launch) -> Call:
+    sizes = _value(kernel.rows, kernel.n_columns, min(power_of_two(kernel.n_columns), 4 * _ROW_BLOCK))
+    return _call(adapters.shrink, launch, (launch.n_rows, kernel.rank), LOW_STRIDE=stride(kernel.rank), **sizes)
+
+
+def _expand(kernel: k.Expand, launch: Launch) -> Call:
+    block = 256
+    grid, sizes = (launch.n_rows, ceil_div(kernel.width, block)), _value(kernel.rows, kernel.width, block)
+    return _call(adapters.expand, launch, grid, LOW_STRIDE=stride(kernel.rank), **sizes)
+
+
+_PLANNERS: dict[type, Callable[[Any, Launch], Call]] = {
+    k.Embed: _embed,
+    k.Rowwise: _rowwise,
+    k.Best: _best,
+    k.Product: _product,
+    k.Remember: _remember,
+    k.Attend: _attend,
+    k.Merge: _merge,
+    k.RunningMean: _running_mean,
+    k.Route: _route,
+    k.Enlist: _enlist,
+    k.Combine: _combine,
+    k.Shrink: _shrink,
+    k.Expand: _expand,
+}

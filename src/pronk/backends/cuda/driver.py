@@ -1,0 +1,137 @@
+"""Memory and launches: on a card, as one CUDA graph a step; or in Triton's interpreter, on the host."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pronk.backends.common.gpu.device import TO_USE_LESS, DeviceInfo
+from pronk.backends.common.gpu.kernels import ELEMENT_BYTES, Element, Launch, Memory, power_of_two
+from pronk.backends.cuda.calls import PROMPT_QUERIES, Call, plan
+from pronk.errors import DeviceError
+from pronk.quant.formats import F16, F32, WeightFormat
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32, "i8": torch.int8}
+
+
+@dataclass
+class Program:
+    calls: list[Call]
+    has_run: bool = False
+    graph: Any = None
+
+    def launch(self) -> None:
+        for call in self.calls:
+            call.kernel[call.grid](
+                **call.arguments, num_warps=call.num_warps, num_stages=call.num_stages, enable_fp_fusion=True
+            )
+
+
+def _bytes_of(memory: Memory, start: int, count: int) -> torch.Tensor:
+    view: torch.Tensor = memory.view(torch.uint8)[start : start + count]
+    return view
+
+
+class _TritonDevice:
+    max_buffer_bytes = 1 << 40  # kernels reach tiles and pages by 64-bit offsets
+    few_rows = 2
+    queries_per_task = PROMPT_QUERIES
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self._place = torch.device("cpu" if info.is_software else f"cuda:{info.index}")
+        self._result = torch.empty(0, dtype=torch.uint8)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        yield
+
+    def operand_element(self, form: WeightFormat) -> Element:
+        """Quantized weights are decoded to bfloat16, since some models' activations overflow float16."""
+        return "f32" if form is F32 else "f16" if form is F16 else "bf16"
+
+    def allocate(self, n_bytes: int, element: Element) -> Memory:
+        with self._working():
+            return torch.zeros(n_bytes // ELEMENT_BYTES[element], dtype=_DTYPES[element], device=self._place)
+
+    def write(self, memory: Memory, offset_bytes: int, values: NDArray[Any]) -> None:
+        # CUDA stages pageable memory before the call returns, so `values` may change at once.
+        source = torch.from_numpy(values.reshape(-1).view(np.uint8))
+        with self._working():
+            _bytes_of(memory, offset_bytes, values.nbytes).copy_(source, non_blocking=True)
+
+    def copy(self, source: Memory, target: Memory) -> None:
+        with self._working():
+            target[: len(source)].copy_(source)
+
+    def prepare(self, launches: Sequence[Launch]) -> Program:
+        return Program([call for launch in launches for call in plan(launch)])
+
+    def fetch(self) -> NDArray[np.float32]:
+        return self._result.numpy().view(np.float32)
+
+
+class Interpreter(_TritonDevice):
+    def free_bytes(self) -> int | None:
+        return None
+
+    def start(self, program: Program, result: Memory, n_bytes: int) -> None:
+        with np.errstate(all="ignore"):  # masked lanes hold anything
+            program.launch()
+        self._result = _bytes_of(result, 0, n_bytes).clone()
+
+
+class Card(_TritonDevice):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        self._stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
+        self._pinned = torch.empty(0, dtype=torch.uint8)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self._place), torch.cuda.stream(self._stream):
+                yield
+        except torch.OutOfMemoryError:
+            free = f"{self.free_bytes() / 1e9:.2f} of its {(self.info.memory_bytes or 0) / 1e9:.2f} GB are free"
+            raise DeviceError(f"{self.info.label} ran out of memory ({free}): {TO_USE_LESS}") from None
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._place)[0]
+
+    def start(self, program: Program, result: Memory, n_bytes: int) -> None:
+        with self._working():
+            if not program.has_run:  # kernels are compiled and loaded now, which a capture would not allow
+                program.launch()
+                program.has_run = True
+            elif program.calls:
+                program.graph = program.graph or _capture(program)
+                program.graph.replay()
+            if len(self._pinned) < n_bytes:
+                self._pinned = torch.empty(power_of_two(n_bytes), dtype=torch.uint8, pin_memory=True)
+            self._result = self._pinned[:n_bytes]
+            self._result.copy_(_bytes_of(result, 0, n_bytes), non_blocking=True)
+
+    def fetch(self) -> NDArray[np.float32]:
+        with self._working():
+            self._stream.synchronize()
+        return super().fetch()
+
+
+def _capture(program: Program) -> Any:
+    """Not `torch.cuda.graph`, which would stop the card and collect garbage first."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")  # another runner may be working in another thread
+    try:
+        program.launch()
+    finally:
+        graph.capture_end()
+    return graph
