@@ -83,7 +83,9 @@ class Fleet:
                 self.adapters[name] = source, object()
 
     async def _keep(self, number: int) -> None:
+        n_attempts = 0
         while True:
+            n_attempts += 1
             replica = Replica(self._slots[number])
             try:
                 await replica.start(self._plan)
@@ -92,11 +94,14 @@ class Fleet:
                         await replica.set_adapter(name, source)
                     self._serving[number] = replica
                 self._failures.pop(number, None)
+                n_attempts = 0
                 await self._announce()
                 await replica.serve()
                 log.warning("Replica %d lost a worker; restarting it.", number)
             except Exception as error:
-                self._failures[number] = error
+                # Until Ray notices that a node is dead, it may still put workers there.
+                if not isinstance(error, WorkerLostError) or n_attempts > _MOST_LOSSES:
+                    self._failures[number] = error
             finally:
                 self._serving.pop(number, None)
                 replica.stop()

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from pronk.errors import UnsupportedError
 from pronk.model.runner import RunnerSpec
 from pronk.text.templates import BUILT_IN
 from pronk.text.vocabulary import Vocabulary
+
+_GATHER_SECONDS = 0.04  # that tokens wait for others, unless one begins or ends a reply
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Host(Worker):
     def load(self, source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> None:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._news: dict[int, News] = defaultdict(News)
-        self._has_news = asyncio.Event()
+        self._has_news, self._is_urgent = asyncio.Event(), asyncio.Event()
         with naming_node():
             self._model = _load_pipeline(source, options, stages) if stages else load(source, progress=False, **options)
 
@@ -76,9 +79,13 @@ class Host(Worker):
             task.cancel()
 
     async def collect(self) -> dict[int, News]:
-        """Waits for news of any request, and returns that of all. A call for each token would cost more than a step."""
+        """Waits for news of any request, and returns that of all. A call for each token would slow the engine."""
         await self._has_news.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GATHER_SECONDS):
+                await self._is_urgent.wait()
         self._has_news.clear()
+        self._is_urgent.clear()
         news, self._news = self._news, defaultdict(News)
         return dict(news)
 
@@ -91,11 +98,13 @@ class Host(Worker):
                 news.n_cached_tokens = handle.n_cached_tokens
                 if delta.index == 0 and not has_begun:
                     news.prompt_logprobs, has_begun = handle.prompt_logprobs, True
+                    self._is_urgent.set()
                 self._has_news.set()
             self._news[ticket].outcome = [(each.n_cached_tokens, each.timings) for each in handle.results()]
         except Exception as error:
             self._news[ticket].outcome = error
         self._has_news.set()
+        self._is_urgent.set()
 
 
 def _load_pipeline(source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> Model:

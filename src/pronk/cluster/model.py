@@ -19,6 +19,7 @@ from pronk.cluster.relay import Relay
 from pronk.cluster.replica import Replica
 from pronk.cluster.slots import Slot
 from pronk.cluster.worker import Location
+from pronk.engine.constraints import JsonSchema
 from pronk.engine.driver import CancelledError
 from pronk.engine.handle import Handle
 from pronk.engine.request import AdapterChoice, Prompt, Request
@@ -76,6 +77,8 @@ class ClusterModel(Model):
         if options.get("seed") is None:  # drawn here, so that every replica would give the same samples
             options["seed"] = int.from_bytes(os.urandom(8))
         job = self._jobs.make(replace(request, options=options))
+        if isinstance(schema := job.constraint, JsonSchema):  # workers may lack the module of a Pydantic class
+            options["constraint"] = JsonSchema(schema.text)
         return Handle(Relay(self._fleet, self._loop, replace(request, prompt=job.prompt, options=options)), job)
 
     def logits(self, token_ids: Prompt, *, last: int | None = None, adapter: AdapterChoice = None) -> Floats:

@@ -76,13 +76,18 @@ class Stage(Worker):
     def drop(self, number: int) -> None:
         del self._adapters[number]
 
-    def step(self, message: bytes, hidden: Floats | None) -> Floats:
+    def step(self, message: bytes, hidden: bytes = b"") -> bytes:
+        """Activations travel as bytes, which Ray passes on without serializing them."""
         chunks = pickle.loads(message)
         for chunk in chunks:
             if chunk.adapter is not None:
                 numbers, weights = chunk.adapter
                 chunk.adapter = Blend(tuple(self._adapters[number] for number in numbers), weights)
-        return self._runner.submit(Batch(chunks, hidden=hidden)).result()
+        return (
+            self._runner.submit(Batch(chunks, hidden=_rows(hidden, self._runner) if hidden else None))
+            .result()
+            .tobytes()
+        )
 
 
 @dataclass(slots=True)
@@ -95,7 +100,7 @@ class _Arriving:
 
     def result(self) -> Floats:
         with plain_errors():
-            hidden = ray.get(self.hidden)
+            hidden = _rows(ray.get(self.hidden), self.last)
         return self.last.submit(replace(self.batch, hidden=hidden)).result()
 
 
@@ -129,8 +134,9 @@ class PipelineRunner:
             else chunk
             for chunk in batch.chunks
         ]
-        message, hidden = pickle.dumps(chunks), None
-        for stage in self._earlier:
+        message = pickle.dumps(chunks)
+        hidden = self._earlier[0].step.remote(message)
+        for stage in self._earlier[1:]:
             hidden = stage.step.remote(message, hidden)
         return _Arriving(batch, hidden, self._last)
 
@@ -148,6 +154,10 @@ class PipelineRunner:
     def _tell_all(self, method: str, *arguments: object) -> None:
         for stage in self._earlier:
             getattr(stage, method).remote(*arguments)
+
+
+def _rows(hidden: bytes, runner: Runner) -> Floats:
+    return np.frombuffer(hidden, np.float32).reshape(-1, runner.spec.width)
 
 
 def _layer_sizes(decoder: Decoder) -> list[int]:

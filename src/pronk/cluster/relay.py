@@ -26,6 +26,7 @@ class Relay(Dispatcher):
 
     def add(self, job: Job) -> None:
         self._future = asyncio.run_coroutine_threadsafe(self._run(job), self._loop)
+        self._future.add_done_callback(lambda _: job.end(CancelledError("the model is closed")))
 
     def cancel(self, job: Job) -> None:
         if not job.done:
@@ -46,8 +47,6 @@ class Relay(Dispatcher):
             job.end()
         except Exception as error:
             job.end(error)
-        finally:
-            job.end(CancelledError("the model is closed"))
 
     async def _answer(self, job: Job, replica: Replica) -> None:
         if job.deltas and self._adapters != self._adapters_now():

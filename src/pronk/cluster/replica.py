@@ -18,7 +18,6 @@ from pronk.engine.request import Request
 from pronk.engine.results import Stats
 
 _START_SECONDS = 60  # for a process to appear; loading then takes as long as it takes
-_COLLECT_SECONDS = 0.02  # between two collections, each of which costs both sides about a millisecond
 _CHECK_SECONDS = 2  # between two looks at the earlier stages, whose death an idle engine would not notice
 
 
@@ -106,7 +105,6 @@ class Replica:
             for ticket, news in (await self._ask("collect")).items():
                 if inbox := self._inboxes.get(ticket):
                     inbox.put_nowait(news)
-            await asyncio.sleep(_COLLECT_SECONDS)
 
     async def _check_stages(self) -> None:
         while True:

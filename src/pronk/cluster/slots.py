@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RaySystemError, RayTaskError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -31,13 +31,14 @@ class Slot:
 
     def start(self, kind: type) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, self.index)
-        return ray.remote(kind).options(num_cpus=1, num_gpus=self.gpus, scheduling_strategy=strategy).remote()  # type: ignore[attr-defined]
+        options = {"num_cpus": 1, "num_gpus": self.gpus, "enable_task_events": False}  # a record of every step is slow
+        return ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
 
 
 @contextmanager
 def reserve(plan: Plan) -> Iterator[list[Slot]]:
     count, gpus = plan.replicas * plan.stages, int(plan.needs_gpu)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU", 0) >= gpus]
     threads = plan.options.get("threads") or even_share(cores, count)
 
@@ -73,6 +74,9 @@ def plain_errors() -> Iterator[None]:
         yield
     except RayError as error:
         cause = error.cause if isinstance(error, RayTaskError) else error
-        if isinstance(cause, RayError):
-            raise WorkerLostError(f"a worker was lost: {str(cause).strip().splitlines()[-1]}") from None
-        raise cause from None
+        if not isinstance(cause, RayError):
+            raise cause from None
+        summary = " ".join(str(cause).split())[:300]
+        if isinstance(cause, RaySystemError):  # such as a message that the worker cannot unpickle
+            raise ClusterError(f"Ray failed: {summary}") from None
+        raise WorkerLostError(f"a worker was lost: {summary}") from None
