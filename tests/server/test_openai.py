@@ -90,8 +90,8 @@ def test_chat_tool_loop(client, stream):
         assert answer.usage.prompt_tokens_details.cached_tokens >= n_prompt - 16
         n_prompt = answer.usage.prompt_tokens
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Snow"}]
-    last = create(extra_body=says("It snows.")).choices[0]
-    assert last.message.content == "It snows." or last.message.tool_calls
+    last = create(tool_choice="none", max_tokens=200).choices[0]
+    assert last.message.content and not last.message.tool_calls
 
 
 def test_reasoning_comes_apart_from_the_answer(client):

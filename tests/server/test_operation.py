@@ -10,6 +10,7 @@ from pronk.cli import main
 from pronk.server.config import ServerConfig
 from pronk.server.guard import Guard
 from tests.server.process import KEY, serve, wait_until
+from tests.shared import smollm2
 
 TEXT = "/v1/completions"
 ENDLESS = {"prompt": "Once upon a time", "ignore_eos": True}
@@ -104,6 +105,16 @@ def test_the_log_and_metrics_count_but_hold_no_text(smol):
     )
     assert smol.metric("time_to_first_token_seconds_count") == before + 1
     assert "secret" not in smol.log.read_text() + smol.call("/metrics").text
+
+
+def test_requests_that_outlast_the_drain_are_told_so():
+    with serve(smollm2(), "--drain-seconds", "1") as server:
+        whole, streamed = (server.send(TEXT, ENDLESS | {"stream": stream}) for stream in (False, True))
+        wait_until(lambda: server.metric("running") == 2)
+        server.process.terminate()
+        assert whole.getresponse().status == 503
+        assert b"shutting down" in streamed.getresponse().read().splitlines()[-2]
+        assert server.process.wait(60) == 0
 
 
 def test_a_full_queue_is_a_429_and_sigterm_drains(coder_folder):

@@ -50,7 +50,8 @@ def create_app(models: Sequence[Servable], config: ServerConfig | None = None) -
     config = config or ServerConfig()
     catalog, queue = Catalog(models, config.aliases), Queue(config.max_queue)
     metrics = Metrics(catalog, queue)
-    app = FastAPI(title="pronk", version="1", docs_url=None, redoc_url=None, openapi_url=None)
+    faults: dict[int | str, Json] = {"4XX": {"description": "A mistake, in the dialect's own error shape"}}
+    app = FastAPI(title="pronk", version="1", responses=faults, docs_url=None, redoc_url=None, openapi_url=None)
     bodies = _add_work(app, catalog, queue, config.adapter_dir and config.adapter_dir.resolve())
     _add_status(app, catalog, metrics)
     _add_pages(app, bodies)

@@ -76,7 +76,7 @@ class Monitor:
             await self._app(scope, receive, watch)
         finally:
             if scope["type"] == "http":
-                self._record(scope, status if finished else _GONE, time.perf_counter() - started)
+                self._record(scope, scope.get("failure", status) if finished else _GONE, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         metrics, route = self._metrics, getattr(scope.get("route"), "path", "other")

@@ -48,8 +48,7 @@ STYLE = (
 def operation(body: type[Part]) -> Json:
     """What OpenAPI says of a route that takes `body`."""
     content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
-    faults = {"4XX": {"description": "A mistake in the request, in the dialect's own error shape"}}
-    return {"requestBody": {"required": True, "content": content}, "responses": faults}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def schemas(bodies: Iterable[type[Part]]) -> Json:

@@ -15,7 +15,16 @@ from pronk.server.catalog import Submitted
 from pronk.server.dialects.bodies import Json
 from pronk.server.dialects.exchange import Exchange
 from pronk.server.problems import Problem
-from pronk.server.wire import json_response, parse_body, problem_of, read_body, refusal, send_stream, while_connected
+from pronk.server.wire import (
+    json_response,
+    parse_body,
+    problem_of,
+    read_body,
+    refusal,
+    send_stream,
+    send_text,
+    while_connected,
+)
 
 # Runs in a thread. Given the body's fields and a way to ask if the client has gone, it answers or says what to submit.
 Handler: TypeAlias = Callable[[Json, Callable[[], bool]], Json | Exchange]
@@ -39,7 +48,7 @@ class Queue:
 
 
 class Endpoint:
-    """An ASGI application. It leaves its exchange in the scope, for the log and the metrics."""
+    """An ASGI application. It leaves its exchange, and any failure of a stream, in the scope for the log."""
 
     def __init__(self, handler: Handler, queue: Queue, threads: ThreadPoolExecutor) -> None:
         self._handler, self._queue, self._threads = handler, queue, threads
@@ -50,8 +59,13 @@ class Endpoint:
             with self._queue.places(1):
                 body = await read_body(Request(scope, receive))
                 await while_connected(receive, self._answer(body, fields, scope, receive, send))
-        except Exception as error:
-            await refusal(problem_of(error, fields), scope["path"])(scope, receive, send)
+        except (Exception, asyncio.CancelledError) as error:
+            problem = problem_of(error, fields)
+            if scope.get("streaming"):
+                scope["failure"] = problem.status
+                await send_text(send, scope["exchange"].failure(problem), more=False)
+            else:
+                await refusal(problem, scope["path"])(scope, receive, send)
 
     async def _answer(self, body: bytearray, fields: Json, scope: Scope, receive: Receive, send: Send) -> None:
         def handle() -> Json | Exchange:
@@ -81,7 +95,8 @@ class Endpoint:
                 stack.enter_context(self._queue.places(n_sequences - 1))
                 await loop.run_in_executor(self._threads, submit, exchange)
                 if exchange.stream:
-                    return await send_stream(send, exchange, handles, fields)
+                    scope["streaming"] = True
+                    return await send_stream(send, exchange, handles)
                 answer = await exchange.answer(handles)
         assert isinstance(answer, dict)
         return await json_response(answer)(scope, receive, send)

@@ -42,7 +42,9 @@ def refusal(problem: Problem, path: str) -> Response:
     return json_response(problem.for_anthropic() if is_anthropic else problem.for_openai(), problem.status)
 
 
-def problem_of(error: Exception, fields: Json) -> Problem:
+def problem_of(error: Exception | asyncio.CancelledError, fields: Json) -> Problem:
+    if isinstance(error, asyncio.CancelledError):
+        return Problem(503, "the server is shutting down")
     if not isinstance(error, Error):
         log.error("a request failed", exc_info=error)
     return Problem.of(error, fields)
@@ -86,11 +88,15 @@ async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
     finally:
         for task in tasks:
             task.cancel()
-    with suppress(asyncio.CancelledError):
-        await tasks[0]
+    if tasks[0].done():
+        tasks[0].result()
 
 
-async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitted], fields: Json) -> None:
+async def send_text(send: Send, text: str, more: bool) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
+async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitted]) -> None:
     """The first text and the end go at once. What comes between waits for the next tick."""
     pending: list[str] = []
     ready, may_read = asyncio.Event(), asyncio.Event()
@@ -101,9 +107,8 @@ async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitte
                 pending.append(text)
                 ready.set()
                 await may_read.wait()
-        except Exception as error:
-            pending.append(exchange.failure(problem_of(error, fields)))
-        ready.set()
+        finally:
+            ready.set()
 
     async def wait_for_end() -> None:
         with suppress(Exception):  # the reader meets it too
@@ -120,11 +125,11 @@ async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitte
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ready.wait(), _KEEP_ALIVE_SECONDS)
             may_read.clear()
-            text, more = "".join(pending) or ":\n\n", not reader.done()
+            text, ended = "".join(pending) or ":\n\n", reader.done()  # a comment keeps the connection alive
             pending.clear()
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-            if not more:
-                return
+            await send_text(send, text, more=not ended or reader.exception() is not None)
+            if ended:
+                return reader.result()
             if n_writes:  # some dialects write once before the first token
                 await asyncio.wait([end], timeout=WRITE_SECONDS - time.monotonic() % WRITE_SECONDS)
     finally:
