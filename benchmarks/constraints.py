@@ -101,9 +101,8 @@ def main():
     model = pronk.load(model_file(args.model), speculate=False)
     compiler = ConstraintCompiler(model.tokenizer, model.vocab_size, model.tokenizer.end_ids)
     print(f"The vocabulary's trie: {seconds_for(compiler.start, pronk.Regex('a')) * 1e3:.0f} ms\n")
-    print(
-        "| Constraint | Compiling | Its own work | Added to a step | Steps for the text's tokens |\n|---|---|---|---|---|"
-    )
+    print("| Constraint | Compiling | Its own work | Added to a step | Steps for the text's tokens |")
+    print("|---|---|---|---|---|")
     mask, plain_steps = np.zeros(-(-model.vocab_size // 32), np.uint32), []
     for name, (constraint, text) in cases().items():
         ids, compiling = model.tokenizer.encode(text), seconds_for(compiler.start, constraint)

@@ -106,13 +106,14 @@ def test_reasoning_stays_out_of_stdout_and_the_history(chat):
 
 @pytest.fixture
 def terminal(stories):
-    require(hasattr(pexpect, "spawn"), "needs a pseudo-terminal")
+    require(sys.platform == "linux", "needs a pseudo-terminal and GNU readline")
     children = []
 
     def start(*flags):
         arguments = ["-m", "pronk", "chat", stories, "--threads", "1", *flags]
         environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
         children.append(pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=120, env=environment))
+        children[-1].delaybeforesend = None
         children[-1].expect_exact(">>> ")
         return children[-1]
 
@@ -123,12 +124,12 @@ def terminal(stories):
 
 def enter(child, keys):
     child.send(keys)
-    child.expect_exact(">>> ")
+    child.expect_exact("\x1b[?2004h>>> ")  # a new prompt, not the old one drawn again
     return child.before
 
 
 def test_ctrl_c_stops_the_reply_but_not_the_conversation(terminal):
-    child = terminal("--device", "reference", "--regex", "(Lily ran. ){999}")  # slow, and it never ends by itself
+    child = terminal("--device", "reference", "--regex", "Lily [a-z ]{9999}")  # slow, and it never ends by itself
     for _ in range(2):
         child.send("Go\r")
         child.expect_exact("Lily")
@@ -148,7 +149,7 @@ def test_editing_history_pasting_and_escape_codes(terminal):
     assert "/retry" in enter(child, "help\x01/\r")  # Ctrl-A goes to the start of the line
     assert "/retry" in enter(child, "\x1b[A\r")
     shown = enter(child, "\x1b[200~one\rtwo\x1b[201~\r")
-    assert shown.count("ok␛[2J") == 1 and "\x1b[2J" not in shown
+    assert shown.index("two") < shown.index("ok␛[2J") and "\x1b[2J" not in shown
     assert "that message needs" in enter(child, "z" * 200 + "\r")
     assert "forgot the last turn" in enter(child, "/undo\r")  # which the refused message did not push out
     assert "nothing has been said" in enter(child, "/undo\r")

@@ -98,14 +98,22 @@ def test_a_conversation_by_keyboard_is_what_the_api_gives(visit, server):
     expect(page.locator("article")).to_have_count(0)
 
 
+# From inside the page, since so small a model could finish before a key arrived from here.
+ESCAPE_AT_FIRST_TEXT = """new MutationObserver((_, observer) => {
+    if (!document.querySelector(".answer pre")) return;
+    observer.disconnect();
+    document.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape" }));
+}).observe(turns, { childList: true, subtree: true })"""
+
+
 def test_stop_cancels_the_work_and_regenerate_replaces_the_reply(visit, server):
     page = visit()
-    configure(page, syntax="regex", constraint="(Lily ran. ){999}")
+    configure(page, syntax="regex", constraint="Lily [a-z ]{9999}")
+    page.evaluate(ESCAPE_AT_FIRST_TEXT)
     send(page, "Go")
-    expect(page.locator("article[aria-busy=true]")).to_contain_text("Lily")
-    page.keyboard.press("Escape")
     expect(finished(page).locator(".facts")).to_have_text("Stopped")
-    wait_until(lambda: " 499 " in server.log.read_text())
+    expect(finished(page).locator(".answer")).to_contain_text("Lily")
+    wait_until(lambda: " 499 " in server.log.read_text(), seconds=90)
     configure(page, syntax="json_schema", constraint='{"enum": [["*a*", "*b*"]]}')
     page.get_by_role("button", name="Regenerate").click()
     assert json.loads(finished(page).locator("pre").text_content()) == ["*a*", "*b*"]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pronk.server.batch import Batch
 
 # A job may resume with other values of these. Any other load option makes it another job.
-_RESOURCES = {"threads", "device", "cache_tokens", "memory_limit", "speculate", "draft"}
+_RESOURCES = {"threads", "device", "device_layers", "providers", "cache_tokens", "memory_limit", "speculate", "draft"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -188,10 +188,10 @@ class Conversation:
         _notice(f"the conversation has reached its {self._steps:,} steps; -n sets them")
 
     def _report(self, reply: Reply) -> None:
-        n_new = len(reply.tokens)
+        n_new, seconds = len(reply.tokens), reply.timings.generate_seconds
         if reply.finish_reason == "stop":
-            if n_new > 1 and sys.stderr.isatty():
-                _notice(f"{n_new} tokens at {(n_new - 1) / reply.timings.generate_seconds:,.1f} tok/s")
+            if seconds > 1e-3 and n_new > 1 and sys.stderr.isatty():  # a forced reply comes all at once
+                _notice(f"{n_new} tokens at {(n_new - 1) / seconds:,.1f} tok/s")
         elif self._steps is not None:
             self._run_out()
         elif n_new == self._options.get("max_tokens"):
@@ -246,7 +246,9 @@ def _typed_messages() -> Iterator[str]:
     with suppress(ImportError):  # Windows has none, and its console edits lines itself
         import readline
 
-        readline.parse_and_bind("set enable-bracketed-paste on")  # so that a paste of several lines is one message
+        if "libedit" not in str(readline.__doc__):  # so that a paste of several lines is one message
+            readline.parse_and_bind("set enable-bracketed-paste on")
+            readline.parse_and_bind(r'"\e[200~": bracketed-paste-begin')
     while True:
         try:
             yield from _messages(_typed_lines())

@@ -76,7 +76,7 @@ async function stream(turn, body, signal) {
   const facts = [
     finishReason === "length" && `Cut off by ${count === body.max_tokens ? "the token limit" : "the context"}`,
     `${count} ${count === 1 ? "token" : "tokens"}`,
-    count > 1 && seconds > 0 && `${((count - 1) / seconds).toFixed(1)} tok/s`,
+    count > 1 && seconds > 0.005 && `${((count - 1) / seconds).toFixed(1)} tok/s`, // forced text comes all at once
     `first in ${((firstAt - sentAt) / 1000).toFixed(2)} s`,
   ];
   turn.facts = facts.filter(Boolean).join(" · ");
