@@ -23,6 +23,7 @@ def placed(**options):
 
 def pretend(monkeypatch, memory_bytes, is_software=False):
     monkeypatch.setattr(placement, "find_spec", bool)
+    monkeypatch.setattr(placement, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(placement, "gpus", lambda name: [DeviceInfo(name, 0, "card", is_software, memory_bytes, ())])
 
 

@@ -33,6 +33,19 @@ def test_a_long_prompt_takes_small_chunks_beside_a_stream():
     assert step(scheduler) == [(319, 256)]
 
 
+def test_a_short_prompt_overtakes_a_long_one_without_starving_it():
+    scheduler, _, (long, longer) = scheduler_of(spec(context=2048, n_pages=200, max_tokens=256), [1] * 1500, [2] * 1600)
+    step(scheduler)
+    shorts = [TokenSequence([3 + n] * 200) for n in range(20)]
+    for short in shorts:
+        scheduler.add(short)
+    for _ in range(4):
+        step(scheduler)
+    assert shorts[0].generating
+    assert long.n_computed > 2 * 256
+    assert longer in scheduler.waiting
+
+
 def test_prefixes_that_arrive_together_are_computed_once():
     scheduler, pool, _ = scheduler_of(spec(max_tokens=256), *([*range(70), n] for n in range(3)))
     assert [step(scheduler), step(scheduler)] == [[(0, 71)], [(71, 1), (64, 7), (64, 7)]]

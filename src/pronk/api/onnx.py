@@ -12,7 +12,7 @@ from pronk.api.runners import settings_from
 from pronk.backends.onnx.facts import Facts, read_facts
 from pronk.backends.onnx.layout import Layout, find_layout, holds_onnx
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
-from pronk.formats.sources import parse_hub_id
+from pronk.formats.sources import folder_name, parse_hub_id
 from pronk.jit.cores import usable_cores
 from pronk.model.checkpoint import Checkpoint, open_tokenizer
 from pronk.model.parts import Decoder
@@ -49,7 +49,7 @@ def load_onnx(source: str | Path, options: LoadOptions) -> Model:
     return Model(
         runner,
         tokenizer,
-        name=str(source) if parse_hub_id(source) else layout.home.resolve().name,
+        name=str(source) if parse_hub_id(source) else folder_name(layout.home),
         end_ids=facts.end_ids(vocab_size) | tokenizer.end_ids,
         sampling=facts.sampling,
         template=ChatTemplate.resolve(tokenizer, options.get("template") or alpaca),

@@ -1,11 +1,13 @@
 """Which layers run on which device."""
 
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pronk.api.options import LoadOptions
@@ -86,10 +88,16 @@ def parse_device(name: object) -> Device:
 def automatic_device() -> Device:
     """A real GPU if the WebGPU extra is installed. CUDA is used only when it is asked for."""
     with suppress(DeviceError):  # as after a fork
-        for gpu in gpus("webgpu") if find_spec("wgpu") else ():
+        for gpu in gpus("webgpu") if find_spec("wgpu") and _may_have_gpu() else ():
             if not gpu.is_software:
                 return Device("webgpu", gpu.index)
     return CPU
+
+
+def _may_have_gpu() -> bool:
+    """Asking WebGPU takes a while and loads every driver, so on Linux look for a device file first."""
+    patterns = ("dri/renderD*", "nvidia[0-9]*", "dxg")
+    return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in patterns)
 
 
 def _layers_that_fit(decoder: Decoder, settings: Settings, device: Device) -> int:

@@ -23,7 +23,7 @@ class Scheduler(Generic[S]):
         self._spec, self._cache = spec, cache
         self._max_running = min(spec.max_tokens, spec.max_outputs) * spec.depth
         self._prompt_budget = max(_PROMPT_TOKENS_BESIDE_STREAMS, spec.max_tokens // 8)
-        self._turn = 0
+        self._turn, self._shortest_leads = 0, True
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []  # oldest first
         self.n_preemptions = 0
@@ -75,14 +75,18 @@ class Scheduler(Generic[S]):
 
     def _admit(self) -> None:
         cache, running = self._cache, self.running
-        backlog = sum(len(sequence.tokens) - sequence.n_computed for sequence in running)
+        # Long prompts queue behind each other, but hold up no short one.
+        step_tokens, lefts = self._spec.max_tokens, [sequence.n_left for sequence in running]
+        backlog, short_backlog = sum(lefts), sum(left for left in lefts if left <= step_tokens)
+        enough = step_tokens * self._spec.depth
         for sequence, _ in list(zip(self.waiting, range(_LOOK_AHEAD), strict=False)):
-            if len(running) >= self._max_running or backlog >= self._spec.max_tokens * self._spec.depth:
+            if len(running) >= self._max_running or short_backlog >= enough:
                 return
             if self._is_long(sequence) != sequence.long:
                 sequence.long, sequence.keys = not sequence.long, []
             n_cached = cache.cached_pages(sequence)
-            if self._is_being_computed(sequence, n_cached):
+            is_short = len(sequence.tokens) - n_cached * PAGE_SIZE <= step_tokens
+            if (backlog >= enough and not is_short) or self._is_being_computed(sequence, n_cached):
                 continue
             if not cache.has_room(sequence, n_cached, spare=len(running)):
                 return
@@ -90,7 +94,8 @@ class Scheduler(Generic[S]):
             running.append(sequence)
             cache.attach(sequence, n_cached)
             cache.reserve(sequence, min(len(sequence.tokens), sequence.n_computed + self._spec.max_tokens))
-            backlog += len(sequence.tokens) - sequence.n_computed
+            backlog += sequence.n_left
+            short_backlog += sequence.n_left * is_short
 
     def _is_being_computed(self, sequence: S, page: int) -> bool:
         """Whether a running sequence is about to publish the page that this one lacks."""
@@ -114,8 +119,10 @@ class Scheduler(Generic[S]):
         n_tokens, n_outputs, n_prompt_tokens = spec.max_tokens, spec.max_outputs, spec.max_tokens
         order = running[:]
         if len(order) > 1:
-            # Sequences that need a single token go first, so that no prompt can crowd them out.
-            order.sort(key=lambda sequence: len(sequence.tokens) - sequence.n_computed > 1)
+            # Sequences that need a single token go first, so that no prompt can crowd them out. Among prompts,
+            # the oldest and the shortest lead by turns.
+            self._shortest_leads = not self._shortest_leads
+            order.sort(key=lambda sequence: sequence.n_left if self._shortest_leads else sequence.n_left > 1)
         share = -(-len(running) // spec.depth)  # a pipeline overlaps best with even batches
         sequences: list[S] = []
         chunks: list[Chunk] = []

@@ -31,3 +31,8 @@ class TokenSequence:
         self.room = 0  # positions that all its tables reach
         self.keys: list[tuple[bytes, Hashable, bool]] = []  # each names a full page of tokens and all that came before
         self.n_published = 0  # pages offered to the prefix cache
+
+    @property
+    def n_left(self) -> int:
+        """Tokens that are not yet computed."""
+        return len(self.tokens) - self.n_computed

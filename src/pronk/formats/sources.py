@@ -121,3 +121,11 @@ def _choose_gguf(where: str, files: list[str], selector: str | None) -> list[str
     choices = ", ".join(parts[0] for parts in matches or models.values()) or "none"
     cause = "holds several GGUF files, so name one" if matches else f"no GGUF file matches {selector!r}; it has"
     raise ModelFileError(f"{where}: {cause}: {choices}")
+
+
+def folder_name(folder: Path) -> str:
+    """In the hub's cache a model's folder is named after its commit, so give its repository instead."""
+    folder = folder.resolve()
+    repository = folder.parent.parent.name
+    is_cached = folder.parent.name == "snapshots" and repository.startswith("models--")
+    return repository.removeprefix("models--").replace("--", "/") if is_cached else folder.name

@@ -13,7 +13,7 @@ from pronk.formats.gguf import read_gguf
 from pronk.formats.json_file import read_object
 from pronk.formats.llama2c import read_llama2c
 from pronk.formats.safetensors import read_safetensors
-from pronk.formats.sources import Kind, identify, locate, parse_hub_id, weights_file
+from pronk.formats.sources import Kind, folder_name, identify, locate, parse_hub_id, weights_file
 from pronk.model import config as configs
 from pronk.model import rope
 from pronk.model.architectures import WITH_TEXT_PART, Architecture
@@ -81,7 +81,7 @@ def open_checkpoint(
         sources = [whole, replace(whole, values=whole.table("text_config"))]
         generation_path = folder / "generation_config.json"
         generation = Settings(read_object(generation_path) if generation_path.exists() else {}, str(generation_path))
-        path, name = folder, folder.resolve().name
+        path, name = folder, folder_name(folder)
     else:
         file = read_gguf(path) if kind == "gguf" else read_llama2c(path)
         if not file.tensors:
