@@ -23,8 +23,7 @@ class Call(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
-    num_warps: int
-    num_stages: int
+    options: dict[str, Any]
 
 
 def plan(launch: Launch) -> list[Call]:
@@ -55,8 +54,9 @@ def _call(
     kernel: Any, launch: Launch, grid: tuple[int, ...], warps: int = 4, stages: int = 1, **constants: Any
 ) -> Call:
     """A buffer that the launch lacks is None, and the kernel is compiled without it."""
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     given = {**launch.buffers, **constants}
-    return Call(kernel, grid, {name: given.get(name) for name in kernel.arg_names}, warps, stages)
+    return Call(kernel, grid, {name: given.get(name) for name in kernel.arg_names}, options)
 
 
 def _norm(norm: k.Normalise | None, width: int) -> Norm | None:
@@ -82,7 +82,7 @@ def _rowwise(kernel: k.Rowwise, launch: Launch) -> Call:
         GATHERS=kernel.gathers,
         NORM=_norm(kernel.norm, kernel.width),
         SOFTCAP=float(kernel.softcap or 0),
-        ACTIVATION=kernel.activation and kernel.activation.value,
+        ACTIVATION=kernel.activation.value if kernel.activation else "none",
     )
 
 
@@ -105,7 +105,7 @@ class _Blocks:
     stages: int
 
 
-def _blocks(kernel: k.Product, n_rows: int) -> _Blocks:
+def _blocks(kernel: k.Product, n_rows: int, input_bytes: int) -> _Blocks:
     n_columns, formats = kernel.slabs[0].n_columns, [slab.format for slab in kernel.slabs]
     quantized, sides = any(isinstance(form, BlockFormat) for form in formats), 1 + kernel.gated
     if not kernel.tiled:
@@ -120,13 +120,17 @@ def _blocks(kernel: k.Product, n_rows: int) -> _Blocks:
         rows, columns = 128 // sides if n_blocks >= 128 else 64, 64
     if F32 in formats:
         tokens, rows, columns = min(tokens, 64), min(rows, 64), min(columns, 64)
-    stage_bytes = (4 if F32 in formats else 2) * columns * (tokens + rows * sides)
+    elif input_bytes == 4:  # as with adapters and experts
+        tokens, columns = min(tokens, 64), min(columns, 128)
+    stage_bytes = columns * (tokens * input_bytes + rows * sides * (4 if F32 in formats else 2))
     stages = max(2, min(4, _SHARED_BYTES // stage_bytes - quantized - (F32 in formats)))
+    if any(isinstance(form, BlockFormat) and form.scales for form in formats):
+        stages = 2  # each of their many small loads takes a buffer in every stage
     return _Blocks(tokens, rows, columns, 8 if tokens * rows * sides >= 128 * 128 else 4, stages)
 
 
 def _product(kernel: k.Product, launch: Launch) -> Call:
-    blocks, n_columns = _blocks(kernel, launch.n_rows), kernel.slabs[0].n_columns
+    blocks, n_columns = _blocks(kernel, launch.n_rows, launch.buffers["x"].element_size()), kernel.slabs[0].n_columns
     constants: dict[str, Any] = {
         "W": describe(kernel.slabs[0]),
         "UP": describe(kernel.slabs[1]) if kernel.gated else None,
@@ -144,7 +148,7 @@ def _product(kernel: k.Product, launch: Launch) -> Call:
         x_stride=stride(n_columns),
         tiled=kernel.tiled,
         norm=_norm(kernel.norm, n_columns),
-        activation=kernel.activation and kernel.activation.value,
+        activation=kernel.activation.value if kernel.activation else "none",
         n_experts=kernel.n_experts,
         spread=kernel.spread,
         list_words=kernel.list_words,

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.runtime.errors import OutOfResources
 
 from pronk.backends.common.gpu.device import TO_USE_LESS, DeviceInfo
 from pronk.backends.common.gpu.kernels import ELEMENT_BYTES, Element, Launch, Memory, power_of_two
 from pronk.backends.cuda.calls import PROMPT_QUERIES, Call, plan
-from pronk.errors import DeviceError
+from pronk.errors import DeviceError, DeviceMemoryError
 from pronk.quant.formats import F16, F32, WeightFormat
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32, "i8": torch.int8}
@@ -26,9 +27,17 @@ class Program:
 
     def launch(self) -> None:
         for call in self.calls:
-            call.kernel[call.grid](
-                **call.arguments, num_warps=call.num_warps, num_stages=call.num_stages, enable_fp_fusion=True
-            )
+            _launch(call)
+
+
+def _launch(call: Call) -> None:
+    try:
+        call.kernel[call.grid](**call.arguments, **call.options)
+    except OutOfResources:  # how much shared memory a stage takes depends on the card and on Triton's version
+        if call.options["num_stages"] == 1:
+            raise
+        call.options["num_stages"] -= 1
+        _launch(call)
 
 
 def _bytes_of(memory: Memory, start: int, count: int) -> torch.Tensor:
@@ -98,7 +107,7 @@ class Card(_TritonDevice):
                 yield
         except torch.OutOfMemoryError:
             free = f"{self.free_bytes() / 1e9:.2f} of its {(self.info.memory_bytes or 0) / 1e9:.2f} GB are free"
-            raise DeviceError(f"{self.info.label} ran out of memory ({free}): {TO_USE_LESS}") from None
+            raise DeviceMemoryError(f"{self.info.label} ran out of memory ({free}): {TO_USE_LESS}") from None
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error

@@ -1,5 +1,6 @@
 """Find the WebGPU adapters, and what each is good at."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
@@ -40,8 +41,11 @@ def _adapters() -> list[Adapter]:
 def _enumerate() -> list[Adapter]:
     try:
         import wgpu
+        from wgpu.backends.wgpu_native.extras import set_instance_extras
     except ImportError as error:
         raise missing_extra("webgpu", error) from None
+    with suppress(RuntimeError):  # the program has used wgpu already
+        set_instance_extras(backends=["Primary"])  # spares starting OpenGL
     found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] in _INTERFACES]
 
     def preference(handle: Any) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from pronk.backends.webgpu.devices import FEATURE_NAMES, Adapter
 from pronk.backends.webgpu.shaders import generate
 from pronk.backends.webgpu.shaders.attention import MAX_QUERIES
 from pronk.backends.webgpu.shaders.shader import Shader
-from pronk.errors import DeviceError
+from pronk.errors import DeviceError, DeviceMemoryError
 from pronk.quant.formats import WeightFormat
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -147,5 +147,5 @@ class WebGpuDevice:
         except (wgpu.GPUError, RuntimeError) as error:
             cause = " ".join(str(error).split())
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in cause.lower():
-                raise DeviceError(f"{self.info.label} has no room for {wanted}: {TO_USE_LESS}") from None
+                raise DeviceMemoryError(f"{self.info.label} has no room for {wanted}: {TO_USE_LESS}") from None
             raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error

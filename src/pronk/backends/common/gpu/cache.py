@@ -1,4 +1,7 @@
-"""The KV cache. A GPU commits memory at once, so it starts small and grows as the engine reaches higher pages."""
+"""The KV cache. A GPU commits memory at once, so it starts small and grows as the engine uses more pages."""
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pronk.backends.common.gpu.buffers import Growing
 from pronk.backends.common.gpu.device import Device
@@ -22,6 +25,22 @@ def page_parts(layer: Layer, kv_type: KvType) -> dict[str, tuple[int, Element]]:
     if layer.n_running_sums:
         parts["sums"] = PAGE_SIZE * layer.n_running_sums * 4, "f32"
     return parts
+
+
+class PageMap:
+    """Gives one cache group's pages their places in memory, in the order of their first use."""
+
+    def __init__(self, n_pages: int) -> None:
+        self._places = np.full(n_pages, -1, np.int32)
+
+    def places(self, pages: NDArray[np.int32]) -> NDArray[np.int32]:
+        if pages.view(np.uint32).max() >= len(self._places):
+            raise ValueError(f"pages {pages.min()} to {pages.max()} reach outside the cache")
+        if (places := self._places[pages]).min() < 0:
+            new = np.unique(pages[places < 0])
+            self._places[new] = self._places.max() + 1 + np.arange(len(new))
+            places = self._places[pages]
+        return places
 
 
 class Cache:

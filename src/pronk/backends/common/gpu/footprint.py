@@ -1,5 +1,6 @@
 """How much of a GPU's memory a range of layers takes, known before anything is loaded."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from pronk.backends.common.gpu.cache import page_parts
@@ -7,7 +8,7 @@ from pronk.backends.common.gpu.device import TO_USE_LESS, Device
 from pronk.backends.common.gpu.kernels import stride, summary_floats
 from pronk.backends.common.gpu.step import MAX_SUMMARIES
 from pronk.backends.common.settings import Settings
-from pronk.errors import DeviceError
+from pronk.errors import DeviceMemoryError
 from pronk.model.parts import Decoder, Layer, Linear, Mixture, find
 from pronk.model.runner import PAGE_SIZE, RunnerSpec
 
@@ -50,18 +51,20 @@ def _scratch_floats(layer: Layer, width: int, settings: Settings) -> int:
 
 
 def fitted_spec(device: Device, decoder: Decoder, settings: Settings) -> RunnerSpec:
-    """The default cache shrinks to what the device can hold. One that was asked for must fit."""
-    spec, needs, label = settings.spec_of(decoder, adapts=True), footprint(decoder, settings), device.info.label
-    kv_type, wanted = settings.kv_type_of(decoder), spec.cache_groups[0].n_pages
+    """The cache, and the logits of one step, shrink to what the device can hold."""
+    most_outputs = max(1, device.max_buffer_bytes // (4 * stride(decoder.vocab_size)))
+    settings = replace(settings, max_outputs=min(settings.max_outputs, most_outputs))
+    needs, label, kv_type = footprint(decoder, settings), device.info.label, settings.kv_type_of(decoder)
     widest = max(page_parts(decoder.layers[index], kv_type)["keys"][0] for index in settings.layers_of(decoder))
-    n_pages = min(wanted, device.max_buffer_bytes // widest)
-    if settings.cache_tokens and n_pages < wanted:
-        raise DeviceError(f"{label} can bind a cache of {n_pages * PAGE_SIZE:,} tokens at most: lower cache_tokens")
+    n_pages = min(settings.spec_of(decoder).cache_groups[0].n_pages, device.max_buffer_bytes // widest)
     if (free := device.free_bytes()) is not None:
-        least, usable = needs.total_bytes(settings.cache_tokens or PAGE_SIZE), int(free * _HEADROOM)
+        least, usable = needs.total_bytes(PAGE_SIZE), int(free * _HEADROOM)
         if least > usable:
-            raise DeviceError(
-                f"the model needs {least / 1e9:.2f} GB, but {label} has {usable / 1e9:.2f}: {TO_USE_LESS}"
-            )
+            amounts = f"the model needs {least / 1e9:.2f} GB, but {label} has {usable / 1e9:.2f}"
+            raise DeviceMemoryError(f"{amounts}: {TO_USE_LESS}")
         n_pages = min(n_pages, (usable - needs.total_bytes(0)) // needs.page_bytes)
-    return replace(settings, cache_tokens=max(n_pages, 1) * PAGE_SIZE).spec_of(decoder, adapts=True)
+    n_tokens = max(n_pages, 1) * PAGE_SIZE
+    if n_tokens < (settings.cache_tokens or 0):
+        message = f"{label} holds a KV cache of {n_tokens:,} tokens, not {settings.cache_tokens:,}."
+        logging.getLogger("pronk").warning(message)
+    return replace(settings, cache_tokens=n_tokens).spec_of(decoder, adapts=True)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pronk.backends.common.blends import adapted_roles
+from pronk.backends.common.gpu.cache import PageMap
 from pronk.backends.common.gpu.kernels import Turn, ceil_div, power_of_two
 from pronk.errors import UnsupportedError
 from pronk.model.adapters.lora import Adapter, Blend
@@ -59,6 +60,7 @@ class StepTable:
         if len(spec.cache_groups) > RECORD_WORDS - PAGES:
             raise UnsupportedError(f"a GPU takes up to {RECORD_WORDS - PAGES} different attention windows in a model")
         self._spec, self._few_rows = spec, few_rows
+        self._maps = [PageMap(group.n_pages) for group in spec.cache_groups]
         sharing = max((each.heads.n_heads // each.heads.n_kv_heads for each in attentions), default=1)
         self._task_rows = max(1, queries_per_task // sharing)
         self._n_kv_heads = min((each.heads.n_kv_heads for each in attentions), default=1)
@@ -119,10 +121,8 @@ class StepTable:
                 # A running mean reads the position before the chunk, whatever the window.
                 first = max(0, chunk.start + 1 - max(group.window or self._spec.context, 2)) // PAGE_SIZE
                 seen = np.frombuffer(pages, np.int32)[first : ceil_div(chunk.start + count, PAGE_SIZE)]
-                records[top:end, PAGES + number] = tail.add(seen) - first
-        highest_page = int(np.concatenate(tail.parts).view(np.uint32).max())
-        if highest_page >= self._spec.cache_groups[0].n_pages:
-            raise ValueError(f"page {highest_page} is outside the cache")
+                records[top:end, PAGES + number] = tail.add(self._maps[number].places(seen)) - first
+        n_pages = int(np.concatenate(tail.parts).max()) + 1
 
         header[: N_SPLITS + 1] = n_tokens, len(outputs), len(tasks), shape.n_splits
         records[:, TOKEN], records[:, POSITION], records[: len(outputs), OUTPUT] = tokens, positions, outputs
@@ -133,7 +133,7 @@ class StepTable:
             ends = np.cumsum([len(chunk.tokens) for chunk in batch.chunks])
             for chunk, own in zip(batch.chunks, np.split(records, ends[:-1]), strict=True):
                 _list_adapters(chunk, own, tail, numbers)
-        return np.concatenate([words.ravel(), *tail.parts]), highest_page + 1
+        return np.concatenate([words.ravel(), *tail.parts]), n_pages
 
 
 class _Tail:

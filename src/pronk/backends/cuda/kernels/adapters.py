@@ -65,7 +65,9 @@ def expand(
         for n in range(n_adapters):
             entry = _entry(step, adapters, token_row, n)
             rank, stretch = tl.load(entry + _RANK), tl.load(entry + _STRETCH)
-            change = as_float(tl.load(adapters + stretch + columns, inside & (stretch != 0), 0)) * (y - offset)
+            change = tl.zeros([BLOCK], tl.float32)
+            if stretch != 0:
+                change = as_float(tl.load(adapters + stretch + columns, inside, 0)) * (y - offset)
             for first in range(0, rank, _RANKS):
                 ranks = (first + tl.arange(0, _RANKS))[:, None]
                 up = adapters + tl.load(entry + _UP) + ranks * WIDTH + columns[None, :]

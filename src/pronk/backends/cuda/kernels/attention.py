@@ -131,7 +131,7 @@ def attend(
         start = oldest + split * per_split
         stop = tl.minimum(start + per_split, end)
         peak, total = tl.full([QUERIES], _LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
-        mix = tl.zeros([QUERIES, H.block], tl.float32)
+        mix = tl.full([QUERIES, H.block], 0, tl.float32)
         for first in range(start, stop, KEYS):
             positions = first + tl.arange(0, KEYS)
             homes = _homes(pages, tl.minimum(positions, stop - 1), kv_head, H)  # what lies past it may be NaN
@@ -141,7 +141,8 @@ def attend(
             if SOFTCAP != 0:
                 scores = SOFTCAP * tanh(scores / SOFTCAP)
             distance = (position + offsets)[:, None] - positions[None, :]
-            scores = tl.where((distance >= 0) & (distance < WINDOW) & (positions < stop)[None, :], scores, float("-inf"))
+            seen = (distance >= 0) & (distance < WINDOW) & (positions < stop)[None, :]
+            scores = tl.where(seen, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, kept = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             peak, total = higher, total * kept + tl.sum(weights, 1)

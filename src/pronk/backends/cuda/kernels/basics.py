@@ -96,7 +96,7 @@ def activate(v, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "relu":
         v = tl.where(v < 0, 0.0, v)
     else:
-        tl.static_assert(ACTIVATION is None, "no kernel has this activation")
+        tl.static_assert(ACTIVATION == "none", "no kernel has this activation")
     return v
 
 

@@ -21,7 +21,7 @@ def running_mean(
     for row in range(tl.load(step + N_TOKENS)):
         position, pages = record(step, row, POSITION), page_table(step, row, GROUP)
         before = sums + _place(pages, tl.maximum(position - 1, 0)) * WIDTH + own
-        total = tl.load(x + row * STRIDE + own, own < WIDTH) + tl.load(before, (own < WIDTH) & (position > 0), 0.0)
+        total = tl.load(x + row * STRIDE + own, own < WIDTH) + tl.where(position > 0, tl.load(before, own < WIDTH), 0.0)
         tl.store(sums + _place(pages, position) * WIDTH + own, total, own < WIDTH)
         tl.store(out + row * STRIDE + own, total / (position + 1).to(tl.float32), own < WIDTH)
         tl.debug_barrier()
@@ -73,7 +73,8 @@ def combine(
     if row < tl.load(step + WORD):
         total = tl.zeros([BLOCK], tl.float32)
         for n in tl.static_range(TOP_K):
-            total += tl.load(shares + row * TOP_K + n) * tl.load(x + (row * TOP_K + n) * STRIDE + columns, columns < WIDTH)
+            copy = row * TOP_K + n
+            total += tl.load(shares + copy) * tl.load(x + copy * STRIDE + columns, columns < WIDTH)
         if residual is not None:
             total += tl.load(residual + row * STRIDE + columns, columns < WIDTH)
         tl.store(out + row * STRIDE + columns, total, columns < WIDTH)

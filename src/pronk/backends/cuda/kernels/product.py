@@ -17,7 +17,7 @@ class Settings:
     x_stride: int
     tiled: bool
     norm: Norm | None
-    activation: str | None
+    activation: str
     n_experts: int
     spread: int
     list_words: int
@@ -75,7 +75,7 @@ def product(
         own = (top + tl.arange(0, P.block_rows))[None, :]
         if bias0 is not None:
             v += tl.load(_pick(bias0, bias1, bias2, E1, E2) + expert * stride + first + own, own < own_rows)
-        v = activate(v, P.activation)
+        v = activate(v, tl.constexpr(P.activation))
         if UP is not None:
             if bias1 is not None:
                 up += tl.load(bias1 + expert * stride + first + own, own < own_rows)
@@ -136,7 +136,8 @@ def _operand(matrix, start, COLUMNS: tl.constexpr, W: tl.constexpr):
 
 @triton.jit
 def _one_row(row, gain, matrix, up_matrix, P: tl.constexpr, W: tl.constexpr, UP: tl.constexpr):
-    mean, factor = measure(row, P.norm)
+    NORM: tl.constexpr = P.norm
+    mean, factor = measure(row, NORM)
     if UP is None or (W.bits == 0) == (UP.bits == 0):
         total, up = _sums(row, gain, mean, factor, matrix, up_matrix, P, W, UP)
     else:
@@ -152,6 +153,7 @@ def _sums(row, gain, mean, factor, matrix, up_matrix, P: tl.constexpr, W: tl.con
     The input is loaded in the weights' shape, once for every row. That costs nothing, and gives both one layout:
     the loop then has no shuffle and no barrier.
     """
+    NORM: tl.constexpr = P.norm
     RUN: tl.constexpr = 1 if W.bits == 0 else 8  # columns that a thread takes together, under one scale
     RUNS: tl.constexpr = P.block_columns // RUN
     total = tl.full([RUNS, P.block_rows], 0, tl.float32)
@@ -160,9 +162,9 @@ def _sums(row, gain, mean, factor, matrix, up_matrix, P: tl.constexpr, W: tl.con
     for start in range(0, W.n_columns, P.block_columns):
         at = tl.max_contiguous(start + firsts, [1, 1])
         inside = at < W.n_columns
-        v = (normalised(row, gain, at, inside, mean, factor, P.norm),)
+        v = (normalised(row, gain, at, inside, mean, factor, NORM),)
         for column in tl.static_range(1, RUN):
-            v += (normalised(row, gain, at + column, inside, mean, factor, P.norm),)
+            v += (normalised(row, gain, at + column, inside, mean, factor, NORM),)
         total += _terms(v, matrix, start, P.block_columns, W)
         if UP is not None:
             up += _terms(v, up_matrix, start, P.block_columns, UP)

@@ -70,7 +70,8 @@ def rowwise(
 
 @triton.jit
 def best(
-    step, x, out, WORD: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr
+    step, x, out,
+    WORD: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
 ):
     row, part = tl.program_id(0), tl.program_id(1)
     if row < tl.load(step + WORD):

@@ -23,7 +23,9 @@ def shrink(kernel: Shrink, target: Target) -> Shader:
     n_columns = kernel.n_columns
     dot = f"""
         var own = 0.0;
-        for (var n = t; n < {n_columns}; n += {THREADS}) {{ own += factor(down + n) * x[group.x * {stride(n_columns)} + n]; }}
+        for (var n = t; n < {n_columns}; n += {THREADS}) {{
+            own += factor(down + n) * x[group.x * {stride(n_columns)} + n];
+        }}
         let v = sum_across(vec4f(own), 1).x;"""
     return build(
         target,
@@ -63,10 +65,13 @@ def expand(kernel: Expand, target: Target) -> Shader:
                 let entry = entry_of(token_row, n);
                 let up = adapters[entry + {UP}] + column;
                 var change = 0.0;
-                for (var r = 0; r < adapters[entry + {RANK}]; r++) {{ change += x[low + r] * factor(up + r * {kernel.width}); }}
+                for (var r = 0; r < adapters[entry + {RANK}]; r++) {{
+                    change += x[low + r] * factor(up + r * {kernel.width});
+                }}
                 low += adapters[entry + {RANK}];
                 if (adapters[entry + {STRETCH}] != 0) {{
-                    change += factor(adapters[entry + {STRETCH}] + column) * (y{when(kernel.biased, " - bias[column]")});
+                    let stretch = factor(adapters[entry + {STRETCH}] + column);
+                    change += stretch * (y{when(kernel.biased, " - bias[column]")});
                 }}
                 let slot = min(adapters[entry + {SLOT}], record(token_row, {N_SLOTS}) - 1);
                 y += step_float(record(token_row, {SCALINGS}) + slot * n_adapters + n) * change;

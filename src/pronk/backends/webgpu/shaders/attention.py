@@ -4,6 +4,8 @@ A head's keys in a page are [quads, positions] and its values [positions, quads]
 and mixes one quad: adjacent threads then read adjacent memory in both.
 """
 
+from collections.abc import Callable
+
 from pronk.backends.common.gpu.kernels import (
     Attend,
     Merge,
@@ -91,7 +93,9 @@ def remember(kernel: Remember, target: Target) -> Shader:
             let at = row * select({kv_stride}, {q_stride}, is_q) + head * {size} + t * 4;
             var own = vec4f();
             for (var n = 0; n < min(4, {size} - t * 4); n++) {{
-                if (is_q) {{ own[n] = q[at + n]; }} else if (is_k) {{ own[n] = k[at + n]; }} else {{ own[n] = v[at + n]; }}
+                if (is_q) {{ own[n] = q[at + n]; }}
+                else if (is_k) {{ own[n] = k[at + n]; }}
+                else {{ own[n] = v[at + n]; }}
             }}
             {normalise("q_gain", kernel.q_norm, "is_q")}
             {normalise("k_gain", kernel.k_norm, "is_k")}
@@ -139,13 +143,12 @@ def attend(kernel: Attend, target: Target) -> Shader:
             shares[{f * THREADS} + t] = weight{when(is_q8, " * scales[home * 2 + 1]")};
         }}"""
 
-    def finish(f: int) -> str:
-        return f"total{f} = sum_across(total{f}, 1);" + each(
-            range(4),
-            lambda i: (
-                f"store(task, first_query + {4 * f + i}, sum_across(mix{f}[{i}], {period}), peak{f}[{i}], total{f}[{i}]);"
-            ),
-        )
+    def each_query(text: Callable[[int, int], str]) -> str:
+        return each(fours, lambda f: each(range(4), lambda i: text(f, i)))
+
+    def finish(f: int, i: int) -> str:
+        mix = f"sum_across(mix{f}[{i}], {period})"
+        return f"store(task, first_query + {4 * f + i}, {mix}, peak{f}[{i}], total{f}[{i}]);"
 
     as_summary = f"""
         let at = ((row * {heads.n_heads} + head) * step_table[{N_SPLITS}] + split) * {summary_floats(size)};
@@ -172,7 +175,8 @@ def attend(kernel: Attend, target: Target) -> Shader:
             fn query_value(task: i32, query: i32, n: i32) -> f32 {{
                 if (query >= record(task, {TASK_LENGTH}) * {sharing} || n >= {size}) {{ return 0.0; }}
                 let row = record(task, {TASK_ROW}) + query / {sharing};
-                return q[row * {q_stride} + (kv_head * {sharing} + query % {sharing}) * {size} + n] * {float(heads.scale)};
+                let head = kv_head * {sharing} + query % {sharing};
+                return q[row * {q_stride} + head * {size} + n] * {float(heads.scale)};
             }}
             fn store(task: i32, query: i32, v: vec4f, peak: f32, total: f32) {{
                 if (query >= record(task, {TASK_LENGTH}) * {sharing} || t >= {n_quads}) {{ return; }}
@@ -209,17 +213,18 @@ def attend(kernel: Attend, target: Target) -> Shader:
                 {each(fours, lambda f: f"var score{f} = vec4f();")}
                 for (var quad = 0; quad < {n_quads} && key < stop; quad++) {{
                     let v = widen(keys[page * {n_quads} + quad * {PAGE_SIZE} + real % {PAGE_SIZE}]);
-                    {each(fours, lambda f: each(range(4), lambda i: f"score{f} += queries[{f * 4 * n_quads + i} + quad * 4] * v[{i}];"))}
+                    {each_query(lambda f, i: f"score{f} += queries[{f * 4 * n_quads + i} + quad * 4] * v[{i}];")}
                 }}
                 {each(fours, weigh)}
                 workgroupBarrier();
                 for (var n = t / {period}; n < min({THREADS}, stop - block); n += {THREADS // period}) {{
                     let v = widen(values[homes[n] * {n_quads} + min(t % {period}, {n_quads - 1})]);
-                    {each(fours, lambda f: each(range(4), lambda i: f"mix{f}[{i}] += v * shares[{f * THREADS} + n][{i}];"))}
+                    {each_query(lambda f, i: f"mix{f}[{i}] += v * shares[{f * THREADS} + n][{i}];")}
                 }}
                 workgroupBarrier();
             }}
-            {each(fours, finish)}""",
+            {each(fours, lambda f: f"total{f} = sum_across(total{f}, 1);")}
+            {each_query(finish)}""",
     )
 
 

@@ -50,6 +50,9 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
     for n, slab in enumerate(kernel.slabs):
         reads |= {f"weights{n}": unpack.element(slab), f"bias{n}": when(kernel.biased[n], "vec4f")}
 
+    def claim(n: int) -> str:
+        return f"if (group.y >= {starts[n]}) {{ output = {n}; base = {starts[n]}; }}"
+
     def biased(n: int, total: str) -> str:
         return total + when(kernel.biased[n], f" + bias{n}[expert * {quads(kernel.slabs[n].width)} + quad]")
 
@@ -77,9 +80,9 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
             fn store(row: i32, band: i32, first: vec4f, second: vec4f) {{ {_switch(kernel, store)} }}
             {helpers}""",
         body=f"""
-            var top = group.y;
-            {each(range(1, len(outputs)), lambda n: f"if (group.y >= {starts[n]}) {{ output = {n}; top = group.y - {starts[n]}; }}")}
-            top *= {group_bands};
+            var base = 0;
+            {each(range(len(outputs)), claim)}
+            let top = (group.y - base) * {group_bands};
             {body}""",
     )
 
@@ -103,7 +106,8 @@ def _few_rows(kernel: Product, target: Target) -> Shader:
         fn quantize(at: i32) {{
             for (var strip = t; strip < {n_strips}; strip += {THREADS}) {{
                 var peaks = vec4f(1e-30);
-                {each(range(QUADS), lambda q: f"let v{q} = input(at, strip * {QUADS} + {q}); peaks = max(peaks, abs(v{q}));")}
+                {each(range(QUADS), lambda q: f"let v{q} = input(at, strip * {QUADS} + {q});")}
+                {each(range(QUADS), lambda q: f"peaks = max(peaks, abs(v{q}));")}
                 let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
                 {each(range(QUADS), lambda q: f"packed[{q * n_strips} + strip] = pack4x8snorm(v{q} / peak);")}
                 packed_scales[strip] = peak / 127.0;
@@ -155,7 +159,11 @@ def _accumulate(slab: Slab, n: int, packed: bool) -> str:
     flip, zero = (0x80808080, 0) if form.bits == 8 else (0, form.zero)  # codes must be signed bytes
 
     def float_quad(q: int) -> str:
-        return f"{{ let v = input(at, strip * {QUADS} + {q}); dots += v * levels{n}(own, strip, {q}); sum += add_lanes(v); }}"
+        return f"""{{
+            let v = input(at, strip * {QUADS} + {q});
+            dots += v * levels{n}(own, strip, {q});
+            sum += add_lanes(v);
+        }}"""
 
     def packed_quad(q: int) -> str:
         return f"""{{
@@ -167,11 +175,12 @@ def _accumulate(slab: Slab, n: int, packed: bool) -> str:
 
     def group(first: int) -> str:
         addend = when(form.dmin_at is not None, " + f.addend * f32(sum)")
+        dots = f"vec4f(dots - {zero} * sum)" if packed else "dots"
         return f"""{{
             let f = factors{n}(own, strip, {first});
             {"var dots = vec4i(); var sum = 0;" if packed else "var dots = vec4f(); var sum = 0.0;"}
             {each(range(first, first + per_group), packed_quad if packed else float_quad)}
-            total += {f"(f.scale * vec4f(dots - {zero} * sum){addend}) * packed_scales[strip]" if packed else f"f.scale * dots{addend}"};
+            total += (f.scale * {dots}{addend}){when(packed, " * packed_scales[strip]")};
         }}"""
 
     return f"""for (var strip = t / {BANDS}; strip < {n_strips}; strip += {_SLICES}) {{
@@ -192,7 +201,8 @@ def _tiled(kernel: Product, target: Target) -> Shader:
 
     def read(n: int) -> str:
         slab = kernel.slabs[n]
-        return f"if (band * 4 < {slab.n_rows} && quad < {unpack.n_quads(slab)}) {{ m = read{n}({_expert_band(slab)}, quad); }}"
+        inside = f"band * 4 < {slab.n_rows} && quad < {unpack.n_quads(slab)}"
+        return f"if ({inside}) {{ m = read{n}({_expert_band(slab)}, quad); }}"
 
     def share(side: int) -> str:
         return f"""{{
@@ -208,6 +218,7 @@ def _tiled(kernel: Product, target: Target) -> Shader:
     def store(r: int) -> str:
         return f"if (first + {r} < n_rows) {{ store(row_of(first + {r}), band, sum0_{r}, sum{sides[-1]}_{r}); }}"
 
+    n_rows = f"members[group.x % {kernel.n_experts} * {kernel.list_words}]" if kernel.n_experts else count(kernel.rows)
     row_of = f"members[expert * {kernel.list_words} + 1 + n]" if kernel.n_experts else "n"
     return _build(
         kernel,
@@ -220,7 +231,7 @@ def _tiled(kernel: Product, target: Target) -> Shader:
             fn row_of(n: i32) -> i32 {{ return {row_of}; }}""",
         body=f"""
             expert = group.x % {max(kernel.n_experts, 1)};
-            let n_rows = {f"members[group.x % {kernel.n_experts} * {kernel.list_words}]" if kernel.n_experts else count(kernel.rows)};
+            let n_rows = {n_rows};
             let start = group.x / {max(kernel.n_experts, 1)} * {group_rows};
             if (start >= n_rows) {{ return; }}
             let band = top + t % {_TILED_BANDS};

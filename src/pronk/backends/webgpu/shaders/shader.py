@@ -78,13 +78,14 @@ def build(
     subgroups = reduces and target.traits.subgroups
     # Numbering the threads by subgroup makes a shuffle's partner a known thread.
     builtins = "@builtin(subgroup_id) s: u32, @builtin(subgroup_size) n: u32, @builtin(subgroup_invocation_id) i: u32"
+    builtins = builtins if subgroups else "@builtin(local_invocation_index) i: u32"
     source = f"""{when("<f16>" in helpers, "enable f16;")}
         {each(declarations, str)}
         {_PRELUDE}
         {when(reduces, _reductions(threads, subgroups))}
         {helpers}
         @compute @workgroup_size({threads})
-        fn main(@builtin(workgroup_id) id: vec3u, {builtins if subgroups else "@builtin(local_invocation_index) i: u32"}) {{
+        fn main(@builtin(workgroup_id) id: vec3u, {builtins}) {{
             {"t = i32(s * n + i); lanes = i32(n);" if subgroups else "t = i32(i);"}
             let group = vec3i(id);
             {body}

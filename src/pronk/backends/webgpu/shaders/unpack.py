@@ -97,7 +97,8 @@ def _block_factors(layout: TileLayout, n: int) -> str:
     if form.d_is_exponent:
         return f"""
             let e = bytes(weights{n}[block][own]);
-            var f = Factors(bitcast<vec4f>(select((e - 1u) << vec4u(23), (e + 1u) << vec4u(21), e < vec4u(2))), vec4f());"""
+            let power = select((e - 1u) << vec4u(23), (e + 1u) << vec4u(21), e < vec4u(2));
+            var f = Factors(bitcast<vec4f>(power), vec4f());"""
     d, dmin = (f"halves(half_of(weights{n}[block + {at // 16} + own / 2], own))" for at in (0, layout.dmin_at))
     return f"var f = Factors({d}, {'vec4f()' if form.dmin_at is None else dmin if form.adds_minimum else '-' + dmin});"
 
