@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from pronk.api.load import load, load_tokenizer
     from pronk.api.model import Model
     from pronk.engine.constraints import Choice, Grammar, JsonSchema, Regex
+    from pronk.engine.request import Request
 
-__all__ = ["Choice", "Error", "Grammar", "JsonSchema", "Model", "Regex", "load", "load_tokenizer"]
+__all__ = ["Choice", "Error", "Grammar", "JsonSchema", "Model", "Regex", "Request", "load", "load_tokenizer"]
 
-_HOMES = {"load": "api.load", "load_tokenizer": "api.load", "Model": "api.model"}
+_HOMES = {"load": "api.load", "load_tokenizer": "api.load", "Model": "api.model", "Request": "engine.request"}
 
 
 def __getattr__(name: str) -> object:

@@ -49,8 +49,8 @@ def run_mixed(model, requests, rng):
         live.append((request, model.submit(request)))
         for _ in range(rng.randrange(6)):
             next(rng.choice(live)[1].steps(), None)
-        if rng.random() < 0.2:
-            live.pop(rng.randrange(len(live)))[1].cancel()
+        if len(live) > 1 and rng.random() < 0.2:
+            live.pop(rng.randrange(len(live) - 1))[1].cancel()
     for request, handle in live:
         yield request, answer(handle)
     model.generate([1], max_tokens=4)  # lands any batch that holds only cancelled requests
@@ -73,7 +73,8 @@ def test_mixed_traffic_on_the_cpu():
     source, rng = data("stories260K/stories260K.bin"), random.Random(0)
     model = pronk.load(source, tokenizer=data("stories260K/tok512.bin"), cache_tokens=192)
     alone = pronk.load(source, tokenizer=data("stories260K/tok512.bin"), speculate=False)
-    for request, got in run_mixed(model, random_requests(rng, 100), rng):
+    crowd = Request([1], {"max_tokens": 150, "seed": 1, "ignore_eos": True}, n=3)  # outgrows the cache together
+    for request, got in run_mixed(model, [*random_requests(rng, 100), crowd], rng):
         # Scoring the prompt keeps the prefix cache from answering.
         cold = answer(alone.submit(replace(request, options={"prompt_logprobs": 0} | request.options)))
         scored = "prompt_logprobs" in request.options

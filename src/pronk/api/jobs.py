@@ -40,7 +40,7 @@ class JobMaker:
         self, spec: RunnerSpec, tokenizer: Tokenizer, end_ids: frozenset[int], sampling: Mapping[str, float]
     ) -> None:
         self._spec, self._tokenizer, self._end_ids = spec, tokenizer, end_ids
-        self._longest = longest_sequence(spec)
+        self.longest = longest_sequence(spec)
         self._constraints = ConstraintCompiler(tokenizer, spec.vocab_size, end_ids)
         self.defaults: Mapping[str, float] = dict(
             sampling if sampling.keys() - {"repetition_penalty"} else {**COOL_SAMPLING, **sampling}
@@ -105,15 +105,15 @@ class JobMaker:
 
     def _max_tokens(self, n_prompt: int, wanted: object) -> int:
         if wanted is None:
-            return max(1, self._longest - n_prompt)
+            return max(1, self.longest - n_prompt)
         # The last token is never fed, so it needs no position.
         count = min(_whole(wanted, "max_tokens", 0, inf), self._spec.context + 1 - n_prompt)
         self._check_cache(n_prompt + count - 1)
         return count
 
     def _check_cache(self, n_positions: int) -> None:
-        if n_positions > self._longest:
-            cause = f"the request needs {n_positions:,} tokens of KV cache, but there is room for {self._longest:,}"
+        if n_positions > self.longest:
+            cause = f"the request needs {n_positions:,} tokens of KV cache, but there is room for {self.longest:,}"
             raise ContextError(f"{cause}; load the model with more cache_tokens", "max_tokens")
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:

@@ -58,6 +58,11 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
         self._driver = Driver(Engine(runner, tokenizer, threads, speculate, draft))
 
     @property
+    def longest_sequence(self) -> int:
+        """The context, unless the KV cache holds less."""
+        return self._jobs.longest
+
+    @property
     def sampling(self) -> Mapping[str, float]:
         """The settings that a request has unless it gives its own."""
         return self._jobs.defaults

@@ -17,7 +17,7 @@ from itertools import chain, takewhile
 from typing import TYPE_CHECKING, TextIO, cast
 
 from pronk.cli import flags
-from pronk.cli.run import _LLAMA2C_STEPS, _is_llama2c
+from pronk.cli.run import LLAMA2C_STEPS, is_llama2c
 from pronk.errors import ContextError, OptionError
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ def run(args: argparse.Namespace) -> None:
 
 def converse(args: argparse.Namespace, first_message: str) -> None:
     """llama2.c's chat mode, in which `args.steps` counts every token of the conversation."""
-    is_default = args.steps is None and args.max_tokens is None and _is_llama2c(args.model)
-    _converse(args, first_message, _LLAMA2C_STEPS if is_default else args.steps)
+    is_default = args.steps is None and args.max_tokens is None and is_llama2c(args.model)
+    _converse(args, first_message, LLAMA2C_STEPS if is_default else args.steps)
 
 
 def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -> None:
@@ -62,7 +62,7 @@ def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -
 
     options = cast("ChatOptions", flags.generation_options(args))
     with load(args.model, **flags.load_options(args)) as model:
-        if _is_llama2c(args.model):
+        if is_llama2c(args.model):
             model.template = model.template or ChatTemplate.resolve(model.tokenizer, "llama2")
             options["stop_token_ids"] = model.tokenizer.end_ids  # its stories end on BOS, but its replies on EOS
         if steps is not None and not 0 < steps < model.context:
@@ -114,7 +114,7 @@ class Conversation:
     def __init__(self, model: Model, options: ChatOptions, system: str | None, steps: int | None) -> None:
         self.system, self.turns, self.is_over = system, list[tuple[str, str]](), False
         self._model, self._options, self._steps = model, options, steps
-        self._room, self._n_replies = _longest_sequence(model), 0
+        self._room, self._n_replies = model.longest_sequence, 0
         model.submit(self._turn([], "", options).request).cancel()  # finds a bad flag before anything is typed
 
     def say(self, text: str) -> None:
@@ -212,20 +212,6 @@ def _ctrl_c_cancels(handle: Handle) -> Iterator[None]:
         raise KeyboardInterrupt from None
     finally:
         signal.signal(signal.SIGINT, usual)
-
-
-def _longest_sequence(model: Model) -> int:
-    """The context, unless the KV cache holds less."""
-    from pronk.engine.request import Request
-
-    def is_refused(n_tokens: int) -> bool:
-        try:
-            model.submit(Request([0], {"max_tokens": n_tokens})).cancel()
-        except ContextError:
-            return True
-        return False
-
-    return bisect_left(range(1, model.context + 1), True, key=is_refused)
 
 
 def _messages(lines: Iterator[str]) -> Iterator[str]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pronk.engine.request import Options, Request
     from pronk.engine.results import Completion
 
-_LLAMA2C_STEPS = 256
+LLAMA2C_STEPS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         for delta in handle:
             print(delta.text, end="", flush=True)
         print(flush=True)
-        _report(handle.results()[0], load_seconds, model.context)
+        _report(handle.results()[0], load_seconds, model.longest_sequence)
 
 
 def _read_prompt(args: argparse.Namespace) -> str:
@@ -101,8 +101,8 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
     else:
         request = Request(encode_prompt(model.tokenizer, text), options)
         echo = "" if args.no_echo or "constraint" in options else text
-        if steps is None and args.max_tokens is None and _is_llama2c(args.model):
-            steps = max(_LLAMA2C_STEPS, len(request.prompt))
+        if steps is None and args.max_tokens is None and is_llama2c(args.model):
+            steps = max(LLAMA2C_STEPS, len(request.prompt))
     if steps is None:
         return request, echo
     if 0 < steps < len(request.prompt):
@@ -113,7 +113,7 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
     return replace(request, options=request.options | {"max_tokens": max_tokens}), echo
 
 
-def _is_llama2c(source: str) -> bool:
+def is_llama2c(source: str) -> bool:
     from pronk.formats.sources import identify
 
     return identify(Path(source)) == "llama2c" if Path(source).is_file() else source.endswith(".bin")
@@ -126,7 +126,7 @@ def _report(result: Completion, load_seconds: float, context: int) -> None:
         parts.append(
             f"{result.n_prompt_tokens} prompt tokens at {result.n_prompt_tokens / timings.prompt_seconds:,.0f} tok/s"
         )
-    if n_new > 1:
+    if n_new > 1 and timings.generate_seconds > 1e-3:  # a forced reply comes all at once
         parts.append(f"{n_new} tokens at {(n_new - 1) / timings.generate_seconds:,.1f} tok/s")
     if result.finish_reason == "length":
         is_full = result.n_prompt_tokens + n_new >= context

@@ -62,7 +62,7 @@ To call one, reply with its name and arguments as JSON between tool_call tags:
 <tool_call>
 {{"name": "function name", "arguments": {{"argument name": "value"}}}}
 </tool_call>
-Its result comes back between tool_response tags. If no function is needed, just answer."""
+If no function is needed, just answer."""
 
 
 def detect_syntax(template: str) -> ToolSyntax | None:
