@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pronk.cli import flags
+from pronk.cli.cluster_flags import add_cluster_flags, open_model
 
 if TYPE_CHECKING:
     from pronk.server.batch import Batch
@@ -28,13 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUT", help="where the results are appended, as they finish")
     flags.add_generation_flags(parser)
     flags.add_load_flags(parser)
+    add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from pronk.api.load import load
     from pronk.api.progress import slow_progress
     from pronk.engine.request import Request
-    from pronk.server.batch import Batch
+    from pronk.server.batch import WIDTH, Batch
 
     options, loading = flags.generation_options(args), flags.load_options(args)
     job = _identity({"model": args.model} | {name: loading.get(name) for name in loading.keys() - _RESOURCES})
@@ -42,12 +43,12 @@ def run(args: argparse.Namespace) -> None:
         if batch.rows.count == batch.total:
             print(f"[{args.output} is complete: {_counts(batch)}]", file=sys.stderr)
             return
-        with load(args.model, **loading) as model:
+        with open_model(args.model, args, loading) as model:
             model.submit(Request([0], options)).cancel()  # or a bad flag would fail every line
             started = time.perf_counter()
             try:
                 with slow_progress("Answering", None, unit="line") as report:
-                    batch.run(model, progress=report)
+                    batch.run(model, width=WIDTH * (args.replicas or 1), progress=report)
             finally:
                 _report(batch, time.perf_counter() - started)
 

@@ -17,6 +17,7 @@ from itertools import chain, takewhile
 from typing import TYPE_CHECKING, TextIO, cast
 
 from pronk.cli import flags
+from pronk.cli.cluster_flags import add_cluster_flags, open_model
 from pronk.cli.run import LLAMA2C_STEPS, is_llama2c
 from pronk.errors import ContextError, OptionError
 
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-y", "--system-prompt", "--system", metavar="TEXT")
     flags.add_generation_flags(parser)
     flags.add_load_flags(parser)
+    add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,11 +59,10 @@ def converse(args: argparse.Namespace, first_message: str) -> None:
 
 
 def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -> None:
-    from pronk.api.load import load
     from pronk.text.chat import ChatTemplate
 
     options = cast("ChatOptions", flags.generation_options(args))
-    with load(args.model, **flags.load_options(args)) as model:
+    with open_model(args.model, args, flags.load_options(args)) as model:
         if is_llama2c(args.model):
             model.template = model.template or ChatTemplate.resolve(model.tokenizer, "llama2")
             options["stop_token_ids"] = model.tokenizer.end_ids  # its stories end on BOS, but its replies on EOS

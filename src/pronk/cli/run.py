@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pronk.cli import flags
+from pronk.cli.cluster_flags import add_cluster_flags, open_model
 from pronk.errors import OptionError
 from pronk.formats.text_file import read_text
 
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_generation_flags(parser)
     flags.add_load_flags(parser)
+    add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,18 +60,17 @@ def run(args: argparse.Namespace) -> None:
 
         chat.converse(args, first_message=prompt)
         return
-    from pronk.api.load import load
 
     options = flags.generation_options(args)
-    model = load(args.model, **flags.load_options(args))
-    load_seconds = time.perf_counter() - started
-    request, echo = _request(model, prompt, args, options)
-    with model.submit(request) as handle:
-        print(echo, end="", flush=True)
-        for delta in handle:
-            print(delta.text, end="", flush=True)
-        print(flush=True)
-        _report(handle.results()[0], load_seconds, model.longest_sequence)
+    with open_model(args.model, args, flags.load_options(args)) as model:
+        load_seconds = time.perf_counter() - started
+        request, echo = _request(model, prompt, args, options)
+        with model.submit(request) as handle:
+            print(echo, end="", flush=True)
+            for delta in handle:
+                print(delta.text, end="", flush=True)
+            print(flush=True)
+            _report(handle.results()[0], load_seconds, model.longest_sequence)
 
 
 def _read_prompt(args: argparse.Namespace) -> str:

@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+from pronk.cli.cluster_flags import add_cluster_flags, open_model
 from pronk.cli.flags import MODEL_HELP, add_load_flags, load_options, positive
 from pronk.server.config import ServerConfig
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long requests may go on after SIGTERM (default: %(default)s)",
     )
     add_load_flags(parser)
+    add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -53,12 +55,11 @@ def run(args: argparse.Namespace) -> None:
         max_queue=args.max_queue,
         drain_seconds=args.drain_seconds,
     )
-    from pronk.api.load import load
     from pronk.server.run import listen, serve
 
     with listen(config) as listener, ExitStack() as stack:
         options, models = load_options(args), []
         for source in args.models:
-            models.append(stack.enter_context(load(source, **options)))
+            models.append(stack.enter_context(open_model(source, args, options)))
             options.pop("adapters", None)  # they are the first model's
         serve(models, config, listener)
