@@ -60,7 +60,7 @@ def _call(
 
 
 def _norm(norm: k.Normalise | None, width: int) -> Norm | None:
-    return norm and Norm(width, stride(width), power_of_two(width), norm.eps, norm.centred, norm.has_bias)
+    return Norm(width, stride(width), power_of_two(width), norm.eps, norm.centred, norm.has_bias) if norm else None
 
 
 def _embed(kernel: k.Embed, launch: Launch) -> Call:

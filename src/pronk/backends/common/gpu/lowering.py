@@ -229,7 +229,7 @@ class Lowering:
         pages, group = cache.buffers(layer), cache.group_of[layer]
         pages.pop("sums", None)
         inputs = {name: self._value(each).memory for name, each in (("q", q), ("k", key), ("v", v))}
-        remember = k.Remember(heads, cache.kv_type, group, q_step, k_step, rope and self._space.turns[rope])
+        remember = k.Remember(heads, cache.kv_type, group, q_step, k_step, self._space.turns[rope] if rope else None)
         turned = self._launch(remember, self._new(TOKENS, node.width), q_gain=q_gain, k_gain=k_gain, **inputs, **pages)
 
         attend, out = (

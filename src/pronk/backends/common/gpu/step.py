@@ -149,7 +149,8 @@ class _Tail:
         return self._end - values.size
 
     def add_rows(self, rows: NDArray[np.float32]) -> NDArray[np.int64]:
-        return self.add(rows) + np.arange(len(rows), dtype=np.int64) * rows[0].size
+        starts: NDArray[np.int64] = self.add(rows) + np.arange(len(rows), dtype=np.int64) * rows[0].size
+        return starts
 
 
 def _list_adapters(chunk: Chunk, records: NDArray[np.int32], tail: _Tail, numbers: Mapping[Adapter, int]) -> None:
