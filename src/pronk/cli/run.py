@@ -84,7 +84,7 @@ def _read_prompt(args: argparse.Namespace) -> str:
 
 def _request(model: Model, text: str, args: argparse.Namespace, options: Options) -> tuple[Request, str]:
     """The request, and what to print before its answer."""
-    from pronk.api.chat import Turn
+    from pronk.api.chat import ChatOptions, Turn
     from pronk.api.infill import infill_request
     from pronk.api.jobs import encode_prompt
     from pronk.engine.request import Request
@@ -94,7 +94,7 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
         if not text:
             raise OptionError("there is no prompt: give one, pipe one in, or use pronk chat")
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt is not None else []
-        request = Turn(model.template, [*system, {"role": "user", "content": text}], {**options}).request
+        request = Turn(model.template, [*system, {"role": "user", "content": text}], ChatOptions(**options)).request
     elif args.system_prompt is not None:
         raise OptionError("a system prompt needs a chat template: use --template, or -m chat")
     elif args.suffix is not None:
