@@ -67,6 +67,7 @@ def test_a_constraint_binds_the_answer_and_not_open_reasoning(model, monkeypatch
 def test_a_templates_stop_strings_join_the_callers():
     template = ChatTemplate.resolve(byte_tokenizer(), "chatml")
     assert template.stops and Turn(template, "Hi", {"stop": "."}).request.options["stop"] == [".", *template.stops]
+    assert Turn(template, "Hi", {"stop": {"."}}).request.options["stop"] == [".", *template.stops]
 
 
 def accepts(turn, tokenizer, text):

@@ -175,3 +175,14 @@ def test_a_dropped_model_frees_its_weights_without_the_garbage_collector():
         assert weights() is None
     finally:
         gc.enable()
+
+
+def test_a_refused_prompt_among_many_is_pointed_out(stories):
+    with pytest.raises(ContextError, match="item 2 of the prompts"):
+        stories.generate_many(["a", "b", [5] * 600], max_tokens=1)
+
+
+@pytest.mark.parametrize("files", [{"ab": "text"}, ["ab"], [("a.py", b"text")], None])
+def test_infill_refuses_files_that_are_not_pairs(stories, files):
+    with pytest.raises(OptionError, match="pairs"):
+        stories.infill("a", "b", files=files)

@@ -35,6 +35,7 @@ MISTAKES = [
     (TEXT, {"adapter": "unknown"}, "adapter"),
     (TEXT, {"grammar": {"type": "regex", "value": "("}}, "grammar"),
     (TEXT, {"grammar": "root ::= [a]", "response_format": {"type": "json_object"}}, "grammar"),
+    (RESPONSES, {"tools": [{"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}]}, "tools"),
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": "x " * 300}]}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),

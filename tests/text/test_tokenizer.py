@@ -109,3 +109,13 @@ def test_ids_outside_the_vocabulary_are_refused(llama, token):
 def test_a_lone_surrogate_is_refused(llama):
     with pytest.raises(OptionError, match="ud83e"):
         llama.encode("a\ud83e")
+
+
+def test_a_long_text_without_spaces_is_encoded_like_its_parts(smol):
+    assert smol.encode("你好。\n" * 5000) == smol.encode("你好。\n") * 5000
+
+
+def test_exporting_the_whole_model_does_not_change_later_ids(llama):
+    fresh, long = from_file(data("llama2c-tokenizer/tokenizer.model")), "The quick brown fox. " * 2000
+    assert fresh.encoder.complete and fresh.encode("a") == llama.encode("a")
+    assert fresh.encode(long) == llama.encode(long)

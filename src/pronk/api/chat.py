@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
+from pronk.api.jobs import read_stops
 from pronk.engine.request import Options, Request
 from pronk.engine.results import Completion, Delta
 from pronk.errors import OptionError
@@ -81,8 +82,8 @@ class Turn:
             from pronk.api.tool_calls import constrain_calls
 
             rest["constraint"] = constrain_calls(template, self._prompt, self._tools, choice, parallel, self._answer)
-        if template.stops and isinstance(stop := rest.get("stop") or (), str | list | tuple):
-            rest["stop"] = [*([stop] if isinstance(stop, str) else stop), *template.stops]
+        if template.stops:
+            rest["stop"] = [*read_stops(rest.get("stop") or ()), *template.stops]
         self.request = Request(self._prompt, rest, show_special=self.parser().shown_ids(template.tokenizer))
 
     def parser(self) -> ReplyParser:

@@ -94,6 +94,7 @@ class GenerateMethods(ABC):
                 try:
                     queue.append(self.submit(request))
                 except Error as error:
+                    error.add_note(f"in item {n_submitted} of the prompts, counting from 0")
                     refusal = error
                 else:
                     unfinished.append(queue[-1])

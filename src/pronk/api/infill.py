@@ -31,9 +31,15 @@ def infill_request(
     for name, text in (("prefix", prefix), ("suffix", suffix)):
         if not isinstance(text, str):
             raise OptionError(f"{name} must be text, not {type(text).__name__}", name)
+    if not isinstance(files, list | tuple) or not all(map(_is_file, files)):
+        raise OptionError("files must be a list of (name, text) pairs", "files")
     infill, limit = Infill(tokenizer), None if leave is None else context - leave
     prompt = infill.encode(prefix, suffix, middle=middle, files=files, limit=limit)
     return Request(prompt, options | {"stop_token_ids": [*(options.get("stop_token_ids") or ()), *infill.end_ids]})
+
+
+def _is_file(pair: object) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str)
 
 
 class InfillMethods(ABC):

@@ -50,7 +50,7 @@ class JobMaker:
         for unknown in request.options.keys() - Options.__optional_keys__:
             raise OptionError(f"there is no option {unknown!r}", unknown)
         options: dict[str, Any] = {name: value for name, value in request.options.items() if value is not None}
-        prompt, stops = self.prompt_ids(request.prompt), _stops(options.get("stop", ()))
+        prompt, stops = self.prompt_ids(request.prompt), read_stops(options.get("stop", ()))
         n = _whole(request.n, "n", 1, 1 if request.resume else MAX_SAMPLES)
         seed = (
             _whole(options["seed"], "seed", -(2**63), 2**64 - 1) if "seed" in options else int.from_bytes(os.urandom(8))
@@ -160,7 +160,7 @@ def _real(value: Any, option: str, least: float, most: float) -> float:
     return float(value)
 
 
-def _stops(given: object) -> tuple[str, ...]:
+def read_stops(given: object) -> tuple[str, ...]:
     stops = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
     if not all(isinstance(stop, str) for stop in stops):
         raise OptionError(f"stop must be text or a list of texts, not {reprlib.repr(given)}", "stop")

@@ -1,5 +1,6 @@
 """Messages to a prompt, by the model's chat template."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,7 +9,15 @@ from typing import Any
 
 from pronk.errors import OptionError, UnsupportedError
 from pronk.text import tools as tool_use
-from pronk.text.messages import Message, Tool, merge_system, read_messages, read_tools, with_string_arguments
+from pronk.text.messages import (
+    Message,
+    Tool,
+    join_systems,
+    merge_system,
+    read_messages,
+    read_tools,
+    with_string_arguments,
+)
 from pronk.text.reply import ReplyParser
 from pronk.text.sandbox import MAX_TEMPLATE_CHARACTERS, Template
 from pronk.text.templates import BUILT_IN
@@ -145,25 +154,48 @@ class ChatTemplate:
 
     @cached_property
     def _lacks_system_role(self) -> bool:
-        def shows(*roles: str) -> bool:
-            turns = [{"role": role, "content": _nonce()} for role in roles]
-            try:
-                return turns[0]["content"] in self._plain.render({**self._spellings, "messages": turns, "tools": None})
-            except OptionError:
-                return False
+        return not self._shows("system", "user") and self._shows("user")
 
-        return not shows("system", "user") and shows("user")
+    @cached_property
+    def _lacks_later_systems(self) -> bool:
+        return not self._shows("system", "system", "user") and self._shows("user")
+
+    def _shows(self, *roles: str) -> bool:
+        """Whether every message of such a conversation reaches the prompt."""
+        turns = [{"role": role, "content": _nonce()} for role in roles]
+        try:
+            text = self._plain.render({**self._spellings, "messages": turns, "tools": None})
+        except OptionError:
+            return False
+        return all(turn["content"] in text for turn in turns)
+
+    @cached_property
+    def _loose_openings(self) -> re.Pattern[str] | None:
+        """If the template deletes text: each character that could so come to start a special token's spelling.
+
+        The tags that the template mentions are left whole, since it may look for them.
+        """
+        source = self.source + (self._tool_source or "")
+        firsts = "".join({spelling[0] for spelling in self.tokenizer.specials.ids if not spelling[0].isalnum()})
+        if not firsts or not re.search("replace|split", source):
+            return None
+        tags = "|".join({THINK_OPEN, THINK_CLOSE, *re.findall(r"</?\w+>", source)})
+        return re.compile(f"(?=[{re.escape(firsts)}])(?!{tags})(?s:.)")
 
     def _render(self, turns: list[Message], tools: list[Tool], continue_final: bool, variables: dict[str, Any]) -> str:
         template = self._with_tools if tools else self._plain
         variables = {**self._spellings, "documents": None, **variables, "tools": tools or None}
         if tools and "xml_tools" in template.variables:
             variables.setdefault("xml_tools", tools)
+        if any(turn["role"] == "system" for turn in turns[1:]) and self._lacks_later_systems:
+            turns = join_systems(turns)
         knows_tools = template.variables & _TOOL_VARIABLES
         if not knows_tools or "tool_calls" not in template.source:
             turns = tool_use.inline_tool_history(turns)
         elif self._syntax and self._syntax.short_ids:
             turns = tool_use.with_short_ids(turns)
+        elif self._syntax and not self._syntax.parallel:
+            turns = tool_use.with_single_calls(turns)
         if tools and not knows_tools:
             turns = tool_use.describe_tools(turns, tools)
         if turns[0]["role"] == "system" and template is self._plain and self._lacks_system_role:
@@ -196,6 +228,8 @@ class ChatTemplate:
             return [self._wedged(item, wedge, thoughts) for item in value]
         if not isinstance(value, str):
             return value
+        if self._loose_openings:
+            value = self._loose_openings.sub(rf"\g<0>{wedge}", value)
         pieces, start, searched = [], 0, 0
         while found := self.tokenizer.specials.find(value, searched):
             searched = found[0] + 1

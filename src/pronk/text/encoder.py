@@ -12,9 +12,12 @@ from pronk.errors import ModelFileError
 from pronk.text.vocabulary import NORMAL, SPACE, USER_DEFINED, Spec, Vocabulary
 
 _CHUNK_CHARACTERS = 1024
+_LONG_CHUNK_CHARACTERS = 16 * _CHUNK_CHARACTERS
 _WORD_END = re.compile("[a-z] ")
 _LOOKUPS_PER_PIECE = 16  # a model of the whole vocabulary costs about this many dictionary look-ups a piece
 _LOOKUPS_PER_MODEL = 2000  # and the smallest model about this many in all
+
+_long_chunk_lock = threading.Lock()  # one at a time, since the library needs a hundred times a chunk's size
 
 
 def pipeline(normalizer: Spec | None, pre_tokenizer: Spec | None) -> tokenizers.Tokenizer:
@@ -22,6 +25,14 @@ def pipeline(normalizer: Spec | None, pre_tokenizer: Spec | None) -> tokenizers.
     model = {"type": "BPE", "vocab": {}, "merges": []}
     spec = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model}
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def _encode_chunk(tokenizer: tokenizers.Tokenizer, chunk: str) -> list[int]:
+    if len(chunk) <= _LONG_CHUNK_CHARACTERS:
+        return list(tokenizer.encode(chunk).ids)
+    # `encode` holds the GIL, and so would freeze every stream. The batch form does not, but it starts threads.
+    with _long_chunk_lock:
+        return list(tokenizer.encode_batch([chunk])[0].ids)
 
 
 class Encoder:
@@ -49,7 +60,7 @@ class Encoder:
                 self._pipeline.model = self._model(pieces, self._merges_into(pieces))
                 return list(self._pipeline.encode(text).ids)
             whole = self.complete
-        return [token for chunk in self._chunks(text) for token in whole.encode(chunk).ids]
+        return [token for chunk in self._chunks(text) for token in _encode_chunk(whole, chunk)]
 
     def _pieces_in(self, text: str) -> dict[str, int] | None:
         """The part of the vocabulary that `text` could use, or None once looking for it no longer pays."""
@@ -118,6 +129,7 @@ class Encoder:
 
     @cached_property
     def complete(self) -> tokenizers.Tokenizer:
+        self._budget = -1  # no model of a part may replace this one
         listed = self._vocabulary.merges
         merges = self._merges_into(self._ids) if listed is None else self._listed_merges(listed)
         self._pipeline.model = self._model(self._ids, merges)

@@ -81,6 +81,12 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     return [{"type": "function", "function": function} for function in functions.values()]
 
 
+def join_systems(messages: list[Message]) -> list[Message]:
+    """For templates that know only an opening system message: it takes the text of them all."""
+    content = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    return [{"role": "system", "content": content}, *(message for message in messages if message["role"] != "system")]
+
+
 def merge_system(messages: list[Message]) -> list[Message]:
     """For templates that know no system role: the system prompt opens the first user message."""
     system, *rest = messages

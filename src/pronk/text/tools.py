@@ -96,6 +96,24 @@ def inline_tool_history(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """For templates that refuse several calls in a turn: each call gets a turn, just before its result."""
+    turns: list[Message] = []
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            waiting = message.get("tool_calls", [])[:]
+        elif waiting:
+            identity = message.get("tool_call_id")
+            call = waiting.pop(next((n for n, each in enumerate(waiting) if each.get("id") == identity), 0))
+            if "tool_calls" in turns[-1]:
+                turns[-1] = {**turns[-1], "tool_calls": [call]}
+            else:
+                turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        turns.append(message)
+    return turns
+
+
 def with_short_ids(messages: list[Message]) -> list[Message]:
     """Replace call ids that are not nine letters and digits, the same way in a call and in its result."""
 

@@ -8,11 +8,12 @@ from pydantic import Discriminator, Field, Tag
 
 from pronk.api.chat import ChatOptions, Turn
 from pronk.engine.results import Completion
+from pronk.errors import OptionError
 from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.blocks import Block, Blocks, Entry, Step, as_messages
 from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, StreamOptions, Values, effort_variables
 from pronk.server.dialects.chat import TextPart, text_of
-from pronk.server.dialects.exchange import Exchange, named_event
+from pronk.server.dialects.exchange import Exchange, named_event, to_json
 from pronk.server.dialects.history import History
 from pronk.server.problems import Problem
 
@@ -120,6 +121,10 @@ class ResponsesExchange(Exchange):
         for item in [MessageItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
             item.append_to(self._entries)
         self._settings = body.model_dump(include={"tools", "tool_choice", "instructions", "previous_response_id"})
+        try:
+            to_json(self._settings)  # the response repeats them
+        except (ValueError, RecursionError) as error:
+            raise OptionError(f"tools cannot be written as JSON: {error}", "tools") from None
         options: ChatOptions = {
             "tools": self._settings["tools"],
             "tool_choice": self._settings["tool_choice"],
