@@ -109,3 +109,9 @@ def test_pages_stay_only_while_a_view_lives(tmp_path):
     held = process.memory_info().rss
     del rows
     assert held - process.memory_info().rss > 0.9 * tensor.n_bytes
+
+
+def test_a_tensor_with_no_columns_is_refused(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", {"a": np.zeros((3, 0), np.float32)})
+    with pytest.raises(ModelFileError, match="'a' is empty"):
+        read_gguf(path)

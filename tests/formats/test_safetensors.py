@@ -49,3 +49,10 @@ def test_integers_are_refused_by_name(tmp_path):
     save_file({"qweight": np.int32([1])}, tmp_path / "m")
     with pytest.raises(UnsupportedError, match="'qweight' is 'I32'"):
         read_safetensors(tmp_path / "m")
+
+
+@pytest.mark.parametrize("shape", [(0,), (1 << 40, 0)])
+def test_an_empty_tensor_is_refused_by_name(tmp_path, shape):
+    save_file({"lora_A": np.zeros(shape, np.float32)}, tmp_path / "m")
+    with pytest.raises(ModelFileError, match="'lora_A' is empty"):
+        read_safetensors(tmp_path / "m")

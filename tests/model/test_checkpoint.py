@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+import pronk
 from pronk.errors import Error, ModelFileError, UnsupportedError
 from pronk.formats.gguf import read_gguf
 from pronk.model.checkpoint import open_checkpoint, open_tokenizer
@@ -106,6 +107,25 @@ def test_a_tied_head_stored_twice_is_kept_once(tmp_path):
         assert (decoder.head.weight is decoder.embedding.weight) == tied
 
 
+def test_a_tied_table_may_be_stored_under_the_name_of_the_head(tmp_path):
+    folder = copy_of("qwen3", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight").copy()
+    save_file(tensors, folder / "model.safetensors")
+    assert open_checkpoint(folder).config.tied
+    assert np.array_equal(logits_of(folder), logits_of(tiny_model("qwen3").path))
+
+
+def test_a_few_added_tokens_may_have_no_row_as_in_code_llama(tmp_path):
+    folder = copy_of("llama", tmp_path)
+    added = {f"<infill{n}>": VOCAB_SIZE + n for n in range(4)}
+    (folder / "added_tokens.json").write_text(json.dumps(added))
+    model = pronk.load(folder, device="reference")
+    assert len(model.generate("the", max_tokens=2, ignore_eos=True).tokens) == 2
+    with pytest.raises(Error, match="outside the vocabulary"):
+        model.generate("<infill3>")
+
+
 def test_modules_are_named_as_in_the_checkpoint_whatever_the_source(tmp_path):
     for name in ("phi3", "mixtral"):
         path = tiny_model(name).path
@@ -151,12 +171,13 @@ def test_a_config_that_we_cannot_follow_is_refused_by_name(tmp_path, name, chang
         (
             "gemma3",
             {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32},
-            ["pattern", "swa"],
+            ["pattern", "freq_base"],
         ),
+        ("starcoder2", {"sliding_window": 4096, "max_position_embeddings": 16384}, ["sliding_window"]),
         ("smollm3", {}, ["rope_pattern", "key_length", "value_length", "dimension_count"]),
     ],
 )
-def test_gguf_may_leave_unstated_what_llama_cpp_assumes(tmp_path, name, changes, unstated):
+def test_gguf_may_leave_unstated_what_the_whole_family_shares(tmp_path, name, changes, unstated):
     model = tiny_model(name, **changes)
     full = read_gguf(converted(model.path, tmp_path / "full.gguf"))
     writer = gguf.GGUFWriter(tmp_path / "terse.gguf", name)

@@ -12,6 +12,7 @@ from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
 from pronk.model.parts import Linear, rewrite
 from pronk.quant.formats import Q8_0
+from tests.formats.files import finish
 from tests.model.folders import TOKENS, converted, copy_of, logits_of
 from tests.shared import data
 from tests.tiny import CHAT_TEMPLATE, FAMILIES, tiny_model
@@ -93,6 +94,14 @@ def test_no_input_is_overwritten(tmp_path):
             converted(source, output)
     with pytest.raises(ModelFileError, match="cannot write"):
         converted(folder, tmp_path / "absent" / "m.gguf")
+
+
+def test_an_adapter_is_not_overwritten(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "llama")
+    writer.add_type("adapter")
+    finish(writer)
+    with pytest.raises(OptionError, match="type 'adapter'"):
+        converted(tiny_model("llama").path, tmp_path / "lora.gguf")
 
 
 def test_what_gguf_cannot_hold_is_refused(tmp_path):

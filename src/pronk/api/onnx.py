@@ -11,10 +11,10 @@ from pronk.api.options import LoadOptions
 from pronk.api.runners import settings_from
 from pronk.backends.onnx.facts import Facts, read_facts
 from pronk.backends.onnx.layout import Layout, find_layout, holds_onnx
-from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.errors import OptionError, UnsupportedError
 from pronk.formats.sources import folder_name, parse_hub_id
 from pronk.jit.cores import usable_cores
-from pronk.model.checkpoint import Checkpoint, open_tokenizer
+from pronk.model.checkpoint import Checkpoint, check_tokenizer, open_tokenizer
 from pronk.model.parts import Decoder
 from pronk.model.runner import Runner
 from pronk.quant.formats import F16, F32, Q4_0, Q8_0
@@ -39,20 +39,20 @@ def load_onnx(source: str | Path, options: LoadOptions) -> Model:
     _check_options(options)
     layout = find_layout(source, options.get("revision"))
     facts = read_facts(layout)
-    runner = make_onnx_runner(layout, facts, options)
-    other, vocab_size = options.get("tokenizer"), runner.spec.vocab_size
+    other = options.get("tokenizer")
     tokenizer = open_tokenizer(other) if other else load.from_folder(layout.home)
-    if not (vocab_size // 2 if other else 0) < tokenizer.vocab_size <= vocab_size + 1:
-        sizes = f"the tokenizer has {tokenizer.vocab_size} tokens, but the model has {vocab_size}"
-        raise ModelFileError(f"{other or layout.home}: {sizes}")
     alpaca = "alpaca" if facts.has_llama_onnx_defaults and not tokenizer.chat_templates else None
+    template = ChatTemplate.resolve(tokenizer, options.get("template") or alpaca)
+    runner = make_onnx_runner(layout, facts, options)  # last, so that a mistake above need not wait for the weights
+    vocab_size = runner.spec.vocab_size
+    check_tokenizer(tokenizer, vocab_size, other or layout.home, own=not other)
     return Model(
         runner,
         tokenizer,
         name=str(source) if parse_hub_id(source) else folder_name(layout.home),
         end_ids=facts.end_ids(vocab_size) | tokenizer.end_ids,
         sampling=facts.sampling,
-        template=ChatTemplate.resolve(tokenizer, options.get("template") or alpaca),
+        template=template,
         threads=1,  # of the sampler, whose others would spin against ONNX Runtime's
         speculate=options.get("speculate", True),
         draft=None,

@@ -38,6 +38,8 @@ class MappedFile:
             raise self.error(f"truncated or damaged: {what} ends at byte {end:,}, but the file has {self.size:,}")
 
     def tensor(self, name: str, weight_format: WeightFormat, shape: tuple[int, ...], offset: int) -> Tensor:
+        if 0 in shape:  # it would fit in any file, however large its other axes
+            raise self.error(f"tensor {name!r} is empty: its shape is {list(shape)}")
         if shape[-1] % weight_format.block:
             raise self.error(f"rows of {shape[-1]} in tensor {name!r} are not whole {weight_format} blocks")
         row_bytes = weight_format.row_bytes(shape[-1])

@@ -99,6 +99,8 @@ def _choose(where: str, files: list[str], selector: str | None, weights: bool) -
         return small
     if tensors and "config.json" in files:
         return small + (["model.safetensors"] if "model.safetensors" in tensors else tensors)
+    if any(name.endswith(".onnx") for name in files):
+        raise UnsupportedError(f"{where}: holds only ONNX graphs, but this needs the weights, as GGUF or safetensors")
     if any(name.endswith(_PICKLE_SUFFIXES) for name in files):
         raise UnsupportedError(f"{where}: {_PICKLED}")
     raise ModelFileError(f"{where}: holds neither a GGUF file nor config.json with model.safetensors")

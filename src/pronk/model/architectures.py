@@ -43,7 +43,7 @@ class Architecture:
 
     gguf_names: Mapping[str, str] = field(default_factory=dict)  # roles that GGUF fuses
     gguf_interleaves: bool = False  # the rows of q and k are reordered so that RoPE's pairs are adjacent
-    gguf_defaults: Mapping[str, Any] = field(default_factory=dict)  # what llama.cpp assumes where the file is silent
+    gguf_defaults: Mapping[str, Any] = field(default_factory=dict)  # what to assume where the file is silent
     gguf_rope_tensors: bool = False  # llama.cpp accepts a divisor for each frequency
     gguf_always_tied: bool = False
     gguf_27b_layers: int | None = None  # at this depth, llama.cpp scales scores by width / heads, not the head size
@@ -104,6 +104,7 @@ STARCODER2 = Architecture(
     bias_switches={"use_bias": ATTENTION + FEED_FORWARD},
     activation=Activation.GELU_TANH,
     centred_norms=True,
+    gguf_defaults={"attention.sliding_window": 4096},  # every published size has it, but llama.cpp's converter drops it
 )
 QWEN2 = Architecture(
     "qwen2",
@@ -183,7 +184,8 @@ GEMMA3 = replace(
         **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
     },
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,
-    gguf_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 1e4},
+    # Ollama's files keep these two bases under names of their own.
+    gguf_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4},
     gguf_always_tied=False,
     gguf_27b_layers=62,
 )

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pronk.text.tokenizer import Tokenizer
 
 _OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-_SPARE_TOKENS = 1  # the small Gemma 3 models have an image token, but no row for it
+_SPARE_TOKENS = 8  # added tokens with no row, such as small Gemma 3's for images and Code Llama 34B's for infilling
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +50,17 @@ class Checkpoint:
         if source is None and self.kind == "llama2c":
             source = _find_tokenizer_bin(self.path, vocab_size)
         tokenizer = _own_tokenizer(self.path, self.kind, self.metadata) if source is None else open_tokenizer(source)
-        if self.kind == "llama2c":
-            fits = tokenizer.vocab_size == vocab_size
-        else:  # embeddings are often padded, but a stranger's tokenizer of half the size is a mistake
-            fits = (0 if source is None else vocab_size // 2) < tokenizer.vocab_size <= vocab_size + _SPARE_TOKENS
-        if not fits:
-            sizes = f"the tokenizer has {tokenizer.vocab_size} tokens, but the model has {vocab_size}"
-            raise ModelFileError(f"{source or self.path}: {sizes}")
+        check_tokenizer(tokenizer, vocab_size, source or self.path, own=source is None, exact=self.kind == "llama2c")
         return tokenizer
+
+
+def check_tokenizer(
+    tokenizer: Tokenizer, vocab_size: int, where: str | Path, *, own: bool, exact: bool = False
+) -> None:
+    """Embeddings are often padded, but a stranger's tokenizer of half the size is a mistake."""
+    size = tokenizer.vocab_size
+    if not (size == vocab_size if exact else (0 if own else vocab_size // 2) < size <= vocab_size + _SPARE_TOKENS):
+        raise ModelFileError(f"{where}: the tokenizer has {size} tokens, but the model has {vocab_size}")
 
 
 def open_checkpoint(

@@ -146,7 +146,7 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], where:
     config = Config(
         **common,
         **features,
-        vocab_size=max(table.n_rows, 1) if (table := tensors.get("token_embd.weight")) else 1,
+        vocab_size=table.n_rows if (table := tensors.get("token_embd.weight")) else 1,
         tied="output.weight" not in tensors,
         activation=architecture.activation,
         biased=tuple(r for r in ATTENTION + FEED_FORWARD if r in fused_bias or f"blk.0.{r}.bias" in tensors),

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from pronk.errors import ModelFileError, OptionError, UnsupportedError
-from pronk.formats.gguf import MAGIC, SPLIT_NAME
+from pronk.errors import Error, ModelFileError, OptionError, UnsupportedError
+from pronk.formats.gguf import MAGIC, SPLIT_NAME, read_gguf
 from pronk.model import config as configs
 from pronk.model import generation
 from pronk.model.architectures import QKV, SMOLLM3, Architecture
@@ -91,6 +92,11 @@ def _check_destination(checkpoint: Checkpoint, path: Path) -> None:
     if any(each.exists() and path.samefile(each) for each in inputs):
         raise OptionError(f"{path} is the input; write to another file")
     if path.is_file():
+        kind = "model"
+        with suppress(Error):  # a damaged file may be replaced
+            kind = str(read_gguf(path).metadata.get("general.type", kind))
+        if kind != "model":  # an adapter or an importance matrix, which may be an input too
+            raise OptionError(f"{path} is a GGUF of type {kind!r}, not a model, so it is not replaced")
         with path.open("rb") as file:
             if file.read(len(MAGIC)) in (MAGIC, b""):
                 return

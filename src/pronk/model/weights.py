@@ -72,6 +72,8 @@ class _Assembler:
 
     def _ends(self) -> tuple[Linear, Linear]:
         table_name, head_name = (f"{self._name(role, None)}.weight" for role in ("token_embd", "output"))
+        if self.config.tied and table_name not in self.tensors and head_name in self.tensors:
+            table_name = head_name  # safetensors keeps one name of a shared tensor, and it may be either
         shape = (self.config.vocab_size, self.config.width)
         table = head = self._take(table_name, shape)
         if head_name in self.tensors or not self.config.tied:

@@ -8,11 +8,13 @@ import onnx
 import pytest
 import tokenizers
 
+import pronk
 from pronk import Regex
 from pronk.api import onnx as api
-from pronk.api.onnx import describe_onnx, is_onnx, load_onnx
+from pronk.api.onnx import describe_onnx, is_onnx
 from pronk.backends.onnx import graph
 from pronk.backends.onnx.companions import write_companions
+from pronk.cli import main
 from pronk.errors import DeviceError, ModelFileError, OptionError, UnsupportedError
 from pronk.model.checkpoint import Checkpoint, open_checkpoint, open_tokenizer
 from pronk.text import load
@@ -42,21 +44,41 @@ def with_external_data(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("split", "memory_limit"), [(False, None), (True, None), (True, POOLED + 3_000_000)])
 def test_stories260k_tells_its_greedy_story(split, memory_limit):
-    model = load_onnx(stories(split), {"memory_limit": memory_limit, "threads": 1})
+    model = pronk.load(stories(split), memory_limit=memory_limit, threads=1)
     story = model.generate([1], max_tokens=256, temperature=0).text
     assert story == data("stories260K/expected_greedy_256.txt").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("split", [False, True])
 def test_batches_and_constraints_work(split):
-    model, prompts = load_onnx(stories(split), {"threads": 1}), ["Once upon", "Tom and Lily went to the", "One day"]
+    model, prompts = pronk.load(stories(split), threads=1), ["Once upon", "Tom and Lily went to the", "One day"]
     alone = [model.generate(prompt, max_tokens=20, temperature=0).text for prompt in prompts]
     assert [out.text for out in model.generate_many(prompts, max_tokens=20, temperature=0)] == alone
     assert model.generate("She saw a", constraint=Regex(" (zebra|yak)"), max_tokens=20).text in (" zebra", " yak")
 
 
+def test_the_commands_take_a_split_folder_and_a_pool_size(capsys):
+    folder = str(stories(split=True))
+    assert main(["run", folder, "Once", "--poolsize", "0.3", "-t", "0", "--max-tokens", "3", "--threads", "1"]) == 0
+    assert capsys.readouterr().out == "Once upon a time\n"
+    assert main(["run", folder, "Once", "--poolsize", "0.01"]) != 0
+    assert "this model needs" in capsys.readouterr().err
+    assert main(["inspect", folder]) == 0
+    assert "ONNX, split by layer" in capsys.readouterr().out
+
+
+def test_what_needs_the_weights_says_so():
+    with pytest.raises(UnsupportedError, match="only ONNX graphs"):
+        pronk.load(data(STORIES), draft=stories())
+
+
+def test_a_strangers_tokenizer_is_refused():
+    with pytest.raises(ModelFileError, match="has 32000 tokens, but the model has 512"):
+        pronk.load(stories(), tokenizer=data("llama2c-tokenizer/tokenizer-current.bin"), threads=1)
+
+
 def test_a_bare_split_folder_gets_the_defaults_of_llama_onnx():
-    bare = load_onnx(torch_split_folder(), {"threads": 1})
+    bare = pronk.load(torch_split_folder(), threads=1)
     alpaca = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
     prompt, other = f"{alpaca}\n\n### Instruction:\nHi\n\n### Response:", {"max_tokens": 30, "seed": 1}
     reply = bare.chat([{"role": "user", "content": " Hi "}], **other).tokens
@@ -66,7 +88,7 @@ def test_a_bare_split_folder_gets_the_defaults_of_llama_onnx():
 
 def test_genai_folder_chats_with_its_own_template_and_sampling():
     tiny = tiny_model("qwen3")
-    model = load_onnx(genai_folder(tiny.path, "fp32"), {"threads": 1})
+    model = pronk.load(genai_folder(tiny.path, "fp32"), threads=1)
     prompt = model.tokenizer.encode("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     reply = model.chat([{"role": "user", "content": "Hi"}], max_tokens=8).tokens  # do_sample is false
     assert reply == tiny.logits(prompt + reply)[len(prompt) - 1 : -1].argmax(-1).tolist()
@@ -108,7 +130,7 @@ def test_a_hub_repository_loads_from_the_cache_through_its_links(with_external_d
     (home / "pronk/main.json").write_text(json.dumps({"files": files}))
     for source in ("someone/stories", "someone/stories:onnx", "someone/stories:onnx/model.onnx"):
         assert is_onnx(source)
-        assert load_onnx(source, {"threads": 1}).generate([1], max_tokens=4, temperature=0).text == "Once upon a time"
+        assert pronk.load(source, threads=1).generate([1], max_tokens=4, temperature=0).text == "Once upon a time"
 
 
 def test_describe():
@@ -124,16 +146,16 @@ def test_describe():
 def test_a_missing_graph_is_named(name, copy_of):
     (folder := copy_of(stories(split=True))).joinpath(name).unlink()
     with pytest.raises(ModelFileError, match=f"{name}: missing; .*expect"):
-        open_runner(folder)
+        pronk.load(folder, threads=1)
 
 
 def test_missing_or_short_external_data_is_named(with_external_data):
     (weights := with_external_data / "model.onnx_data").write_bytes(bytes(1000))
     with pytest.raises(ModelFileError, match=r"model.onnx_data: cut short: model.onnx expects"):
-        open_runner(with_external_data)
+        pronk.load(with_external_data, threads=1)
     weights.unlink()
     with pytest.raises(ModelFileError, match=r"model.onnx_data: missing; model.onnx expects its external data"):
-        open_runner(with_external_data)
+        pronk.load(with_external_data, threads=1)
 
 
 def test_external_data_must_be_inside_the_folder(with_external_data):
@@ -141,7 +163,7 @@ def test_external_data_must_be_inside_the_folder(with_external_data):
     model.graph.initializer[-1].external_data[0].value = "../external/model.onnx_data"
     path.write_bytes(model.SerializeToString())
     with pytest.raises(ModelFileError, match="inside its own folder"):
-        open_runner(with_external_data)
+        pronk.load(with_external_data, threads=1)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("model.onnx", "input_ids"), ("decoder-merge-1.onnx", "hidden_in")])
@@ -150,7 +172,7 @@ def test_an_unknown_input_is_named(name, expected, copy_of):
     model.graph.input.append(onnx.helper.make_tensor_value_info("block_table", onnx.TensorProto.INT32, [1]))
     onnx.save(model, path)
     with pytest.raises(ModelFileError, match=f"{name}: unknown input 'block_table'; expected {expected}"):
-        open_runner(path.parent)
+        pronk.load(path.parent, threads=1)
 
 
 @pytest.mark.parametrize("length", [0, 1, 40, 5000, -1])
@@ -158,7 +180,7 @@ def test_a_truncated_graph_is_named(length, copy_of):
     path = copy_of(stories()) / "model.onnx"
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(ModelFileError, match=r"model.onnx: cut short"):
-        open_runner(path.parent)
+        pronk.load(path.parent, threads=1)
 
 
 def test_logits_narrower_than_declared_never_reach_the_sampler(copy_of):
@@ -178,7 +200,7 @@ def test_logits_narrower_than_declared_never_reach_the_sampler(copy_of):
 )
 def test_what_a_graph_cannot_honour_is_refused_by_name(options):
     with pytest.raises(OptionError, match=next(iter(options))):
-        load_onnx(stories(), options)
+        pronk.load(stories(), **options)
 
 
 def test_providers_are_chosen_by_short_or_full_name():
@@ -191,4 +213,4 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     folder = stories()
     monkeypatch.setattr(api, "find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match=r'pip install "\.\[onnx\]"'):
-        load_onnx(folder, {})
+        pronk.load(folder)

@@ -46,7 +46,7 @@ def fit(factors: Factors, linears: Sequence[Linear], decoder: Decoder, where: st
     sizes = [linear.weight.shape[::-1] if is_embedding(linear) else linear.weight.shape for linear in linears]
     rank, n_in, n_out = factors.a.shape[0], sizes[0][1], sum(size[0] for size in sizes)
     down, up = (
-        checked_values(factors.a, (rank or 1, n_in), where),
+        checked_values(factors.a, (rank, n_in), where),
         checked_values(factors.b, (n_out, rank), where).T * factors.scale,
     )
     magnitude = checked_values(factors.magnitude, (n_out,), where) if factors.magnitude else None

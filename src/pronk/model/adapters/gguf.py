@@ -41,7 +41,7 @@ def read_gguf_adapter(path: Path, checkpoint: Checkpoint) -> Updates:
         if factor == "lora_b":
             continue
         parts, b = linears[stem], file.tensors[f"{stem}.lora_b"]
-        scale = alpha / max(b.n_columns, 1) if alpha else 1.0
+        scale = alpha / b.n_columns if alpha else 1.0
         if is_embedding(parts[0]):
             a = Tensor.from_floats(a.name, a.to_floats().T)
         fits = b.n_rows == parts[0].weight.n_rows  # `fit` reports any other shape

@@ -136,7 +136,7 @@ def _read_classifier(path: Path, width: int, n_outputs: int) -> tuple[tuple[Floa
     layers = []
     for number in numbers:
         weight, bias = stored[number, "weight"], stored.get((number, "bias"))
-        height = n_outputs if number == numbers[-1] else weight.shape[0] or 1
+        height = n_outputs if number == numbers[-1] else weight.shape[0]
         biases = checked_values(bias, (height,), str(path)) if bias else np.zeros(height, np.float32)
         layers.append((checked_values(weight, (height, width), str(path)), biases))
         width = height
