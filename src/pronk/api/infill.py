@@ -46,7 +46,10 @@ class InfillMethods(ABC):
     """The part of `Model` that fills in the middle."""
 
     tokenizer: Tokenizer
-    context: int
+
+    @property
+    @abstractmethod
+    def longest_sequence(self) -> int: ...
 
     @abstractmethod
     def submit(self, request: Request) -> Handle: ...
@@ -55,5 +58,7 @@ class InfillMethods(ABC):
         self, prefix: str, suffix: str, *, files: Sequence[tuple[str, str]] = (), **options: Unpack[Options]
     ) -> Completion:
         """The text between `prefix` and `suffix`. `files` are (name, text) pairs that the model sees first."""
-        with self.submit(infill_request(self.tokenizer, self.context, prefix, suffix, options, files=files)) as handle:
+        with self.submit(
+            infill_request(self.tokenizer, self.longest_sequence, prefix, suffix, options, files=files)
+        ) as handle:
             return handle.results()[0]

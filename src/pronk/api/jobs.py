@@ -39,7 +39,7 @@ class JobMaker:
     def __init__(
         self, spec: RunnerSpec, tokenizer: Tokenizer, end_ids: frozenset[int], sampling: Mapping[str, float]
     ) -> None:
-        self._spec, self._tokenizer, self._end_ids = spec, tokenizer, end_ids
+        self.spec, self._tokenizer, self.end_ids = spec, tokenizer, end_ids
         self.longest = longest_sequence(spec)
         self._constraints = ConstraintCompiler(tokenizer, spec.vocab_size, end_ids)
         self.defaults: Mapping[str, float] = dict(
@@ -76,7 +76,7 @@ class JobMaker:
             random_states=tuple(first_state(seed, sample) for sample in range(n)),
             sampling=self._sampling({**self.defaults, **options}),
             stops=stops,
-            end_ids=stop_ids if options.get("ignore_eos") else stop_ids | self._end_ids,
+            end_ids=stop_ids if options.get("ignore_eos") else stop_ids | self.end_ids,
             shown_ids=frozenset([*request.show_special, *(token for token in spelled if token is not None)]),
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
@@ -88,7 +88,7 @@ class JobMaker:
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """Text gets the start token if the model wants one; ids are taken as they are."""
-        context, tokenizer = self._spec.context, self._tokenizer
+        context, tokenizer = self.spec.context, self._tokenizer
         if isinstance(prompt, str):
             if len(prompt) > _MOST_CHARACTERS_PER_TOKEN * context:
                 raise ContextError(
@@ -107,7 +107,7 @@ class JobMaker:
         if wanted is None:
             return max(1, self.longest - n_prompt)
         # The last token is never fed, so it needs no position.
-        count = min(_whole(wanted, "max_tokens", 0, inf), self._spec.context + 1 - n_prompt)
+        count = min(_whole(wanted, "max_tokens", 0, inf), self.spec.context + 1 - n_prompt)
         self._check_cache(n_prompt + count - 1)
         return count
 
@@ -131,7 +131,7 @@ class JobMaker:
             ids = list(map(operator.index, None if isinstance(given, bytes) else given))  # type: ignore[arg-type]
         except TypeError:
             raise OptionError(f"{option} must hold token ids, not {reprlib.repr(given)}", option) from None
-        vocab_size = self._spec.vocab_size
+        vocab_size = self.spec.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
             wrong = next(token for token in ids if not 0 <= token < vocab_size)
             raise OptionError(

@@ -98,7 +98,7 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
     elif args.system_prompt is not None:
         raise OptionError("a system prompt needs a chat template: use --template, or -m chat")
     elif args.suffix is not None:
-        request = infill_request(model.tokenizer, model.context, text, args.suffix, options)
+        request = infill_request(model.tokenizer, model.longest_sequence, text, args.suffix, options)
     else:
         request = Request(encode_prompt(model.tokenizer, text), options)
         echo = "" if args.no_echo or "constraint" in options else text

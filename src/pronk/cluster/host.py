@@ -61,7 +61,7 @@ class Host(Worker):
         model, jobs = self._model, self._model._jobs
         source = model.template.source if model.template else None
         template = next((name for name, each in BUILT_IN.items() if each.source == source), None)
-        return Description(model.name, jobs._spec, model.tokenizer.vocabulary, template, jobs._end_ids, model.sampling)
+        return Description(model.name, jobs.spec, model.tokenizer.vocabulary, template, jobs.end_ids, model.sampling)
 
     async def call(self, method: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> Any:
         """Any method of the model that returns plain data."""

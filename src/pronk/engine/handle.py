@@ -74,7 +74,10 @@ class Handle:
         if not self._job.done:
             self._driver.wait(self._job, inf)
         self._raise_error()
-        return [self._completion(index) for index in range(len(self._job.progress))]
+        by_sample: list[list[Delta]] = [[] for _ in self._job.progress]
+        for delta in self._job.deltas:
+            by_sample[delta.index].append(delta)
+        return [self._completion(index, deltas) for index, deltas in enumerate(by_sample)]
 
     async def aresults(self) -> list[Completion]:
         await self._driver.wait_async(self._job, inf)
@@ -93,9 +96,8 @@ class Handle:
         if self._job.error:
             raise self._job.error
 
-    def _completion(self, index: int) -> Completion:
+    def _completion(self, index: int, deltas: list[Delta]) -> Completion:
         job, progress = self._job, self._job.progress[index]
-        deltas = [delta for delta in job.deltas if delta.index == index]
         assert deltas[-1].finish_reason
         return Completion(
             text="".join([delta.text for delta in deltas]),

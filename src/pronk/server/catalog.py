@@ -44,7 +44,7 @@ class Servable(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def context(self) -> int: ...
+    def longest_sequence(self) -> int: ...
     @property
     def tokenizer(self) -> Tokenizer: ...
     @property
@@ -79,7 +79,7 @@ class Target:
             "created": _STARTED,
             "owned_by": "pronk",
             **lineage,
-            "max_model_len": self.model.context,
+            "max_model_len": self.model.longest_sequence,
         }
 
 

@@ -10,7 +10,7 @@ from pronk.server.catalog import NotFoundError
 
 # The fields from which each of the engine's options can come, if not from one of its own name.
 _FIELDS = {
-    "constraint": ("grammar", "json_schema", "response_format", "output_config", "output_format", "text", "tools"),
+    "constraint": ("grammar", "json_schema", "response_format", "output_config", "text", "tools"),
     "logprobs": ("top_logprobs",),
     "max_tokens": ("max_completion_tokens", "max_output_tokens", "n_predict"),
     "messages": ("input",),

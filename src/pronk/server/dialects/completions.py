@@ -75,7 +75,7 @@ class CompletionExchange(Exchange):
             if self._body.echo or not isinstance(prompt, str):
                 raise OptionError("suffix needs a prompt that is text, and no echo", "suffix")
             try:
-                return infill_request(model.tokenizer, model.context, prompt, suffix, options)
+                return infill_request(model.tokenizer, model.longest_sequence, prompt, suffix, options)
             except UnsupportedError as error:
                 if suffix:  # with nothing after the gap, any model can fill it
                     raise OptionError(str(error), "suffix") from None

@@ -73,11 +73,11 @@ class InfillBody(EditorBody):
 
     def _request(self, model: Servable, options: Options) -> tuple[Request, bool]:
         files = [(chunk.filename, chunk.text) for chunk in self.input_extra]
-        arguments = model.tokenizer, model.context, self.input_prefix, self.input_suffix, options
+        arguments = model.tokenizer, model.longest_sequence, self.input_prefix, self.input_suffix, options
         # A warm-up generates nothing, yet must keep the same chunks as the requests that it prepares for.
-        room = min(max(self.n_predict, _USUAL_MIDDLE_TOKENS), model.context // 2)
+        room = min(max(self.n_predict, _USUAL_MIDDLE_TOKENS), model.longest_sequence // 2)
         whole = infill_request(*arguments, middle=self.prompt, files=files)
-        if len(whole.prompt) + room <= model.context:
+        if len(whole.prompt) + room <= model.longest_sequence:
             return whole, False
         return infill_request(*arguments, middle=self.prompt, files=files, leave=room), True
 
