@@ -19,6 +19,7 @@ from pronk.errors import DeviceError, ModelFileError, OptionError, UnsupportedEr
 from pronk.model.checkpoint import Checkpoint, open_checkpoint, open_tokenizer
 from pronk.text import load
 from tests.backends.onnx.helpers import POOLED, exported, feed, genai_folder, open_runner, torch_split_folder
+from tests.model import folders
 from tests.shared import data
 from tests.tiny import tiny_model
 
@@ -65,6 +66,11 @@ def test_the_commands_take_a_split_folder_and_a_pool_size(capsys):
     assert "this model needs" in capsys.readouterr().err
     assert main(["inspect", folder]) == 0
     assert "ONNX, split by layer" in capsys.readouterr().out
+
+
+def test_an_export_keeps_the_context_that_yarn_gives(tmp_path):
+    folder = folders.copy_of("llama_yarn", tmp_path, max_position_embeddings=32)
+    assert pronk.load(exported(folder), threads=1).context == 32 * 8
 
 
 def test_what_needs_the_weights_says_so():

@@ -22,10 +22,9 @@ def write_companions(checkpoint: Checkpoint, out: Path) -> None:
     generation = {"bos_token_id": tokenizer.bos_id, "eos_token_id": end_ids, **checkpoint.sampling}
     if checkpoint.sampling:
         generation["do_sample"] = checkpoint.sampling.get("temperature") != 0
-    files: dict[str, Any] = {
-        "config.json": checkpoint.metadata if is_folder else _config(checkpoint),
-        "generation_config.json": generation,
-    }
+    config = dict(checkpoint.metadata) if is_folder else _config(checkpoint)
+    config["max_position_embeddings"] = checkpoint.decoder.context  # which YaRN may take past what the file states
+    files: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
     if is_folder and checkpoint.tokenizer_source is None:
         for name in _TOKENIZER_FILES:
             if (checkpoint.path / name).is_file():
@@ -46,7 +45,7 @@ def _config(checkpoint: Checkpoint) -> Spec:
         **{"model_type": checkpoint.architecture.name, "vocab_size": config.vocab_size},
         **{"hidden_size": config.width, "intermediate_size": config.inner_width, "head_dim": config.head_size},
         **{"num_attention_heads": config.n_heads, "num_key_value_heads": config.n_kv_heads},
-        **{"num_hidden_layers": config.n_layers, "max_position_embeddings": config.context},
+        "num_hidden_layers": config.n_layers,
         **({"original_max_position_embeddings": short_context} if short_context else {}),
         **({"rope_scaling": _longrope(checkpoint)} if short_context else {}),
     }
