@@ -10,14 +10,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import llama_cpp
 import numpy as np
 
 import pronk
-from pronk.backends.reference.forward import forward
-from pronk.backends.reference.ops import NumpyOps
+from pronk.backends.reference.importance import measure_importance
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
 from pronk.model.mixes import MIXES, find_mix
@@ -66,17 +64,11 @@ def passages(checkpoint, name, count, n_tokens):
     return [tokenizer.encode(text[start : start + 10 * n_tokens])[:n_tokens] for start in starts]
 
 
-def measure_importance(checkpoint):
+def calibrate(checkpoint):
     """On other text than the models are judged by."""
-    importance, multiply = {}, NumpyOps.linear
-
-    def record(ops, x, linear):
-        importance[place(linear)] = (x * x).mean(0)
-        return multiply(ops, x, linear)
-
-    with mock.patch.object(NumpyOps, "linear", record):
-        forward(checkpoint.decoder, passages(checkpoint, "tinyshakespeare-300k.txt", 1, CALIBRATION_TOKENS)[0])
-    return importance
+    texts = passages(checkpoint, "tinyshakespeare-300k.txt", 1, CALIBRATION_TOKENS)
+    sums = measure_importance(checkpoint.decoder, texts, lambda: None)
+    return {where: values / len(texts[0]) for where, values in sums.items()}
 
 
 def relative_error(values, truth, importance=None):
@@ -94,7 +86,7 @@ def compare_on_tensor(weight, form, importance):
 
 
 def tensors(checkpoint):
-    measured = measure_importance(checkpoint)
+    measured = calibrate(checkpoint)
     downs = [checkpoint.decoder.layers[n].feed_forward.down for n in LAYERS]
     for importance in ({}, measured):
         print("\n| Type | llama.cpp's error | pronk's, relative | llama.cpp, ns | pronk, ns | Share of its time |")
@@ -154,7 +146,7 @@ def models(checkpoint, *names):
     silence = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(silence, None)
     names, chunks = names or USUAL_MIXES.split(), passages(checkpoint, "wiki.test.raw", N_PASSAGES, PASSAGE_TOKENS)
-    measured = measure_importance(checkpoint) if any("+" in name for name in names) else {}
+    measured = calibrate(checkpoint) if any("+" in name for name in names) else {}
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "source.gguf"), Path(folder, "target.gguf")
         write_gguf(checkpoint, quantize(checkpoint.decoder, to="f32"), target)

@@ -34,6 +34,7 @@ def pretend(monkeypatch, memory_bytes, is_software=False):
         ({"device_layers": " CPU:1, cuda "}, [("cpu", 1), ("cuda:0", 5)]),
         ({"device_layers": "cuda:0:2,cuda[1]:4"}, [("cuda:0", 2), ("cuda:1", 4)]),
         ({"device_layers": "0:2;1:3", "device": "cuda"}, [("cuda:0", 2), ("cuda:1", 3), ("cpu", 1)]),
+        ({"device_layers": "4", "device": "cuda:1"}, [("cuda:1", 4), ("cpu", 2)]),
         ({"device_layers": "6"}, [("webgpu:0", 6)]),
     ],
 )

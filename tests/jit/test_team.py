@@ -47,7 +47,7 @@ def test_each_item_runs_once_and_after_the_calls_before_it(threads):
 def test_a_kernel_can_set_the_count_of_a_later_call():
     count, wanted, ones, total = Slot(), Slot(), np.ones(9, np.int64), np.zeros(9, np.int64)
     plan = Plan([Call(store(), [count.pointer, wanted]), Call(add_mirrored(), [ones, total, 9], count, items_each=2)])
-    for wanted.value in (4, 0, 1):  # noqa: B020
+    for wanted.value in (4, 0, 1):
         shared_team(2).run(plan)
     assert total.tolist() == [2, 2, 1, 1, 1, 1, 1, 1, 0]
 
@@ -62,6 +62,29 @@ def test_helpers_end_with_their_team():
     for helper in helpers:
         helper.join(30)
         assert not helper.is_alive()
+
+
+def test_a_helper_may_be_the_one_that_drops_its_team():
+    """As when the collector happens to run on it. Here it is just about to sleep."""
+    teams, before, is_idle = [], set(threading.enumerate()), threading.Event()
+
+    def drop_team(frame, event, function):
+        if event == "c_call" and function.__name__ == "acquire" and is_idle.is_set():
+            teams.clear()
+
+    threading.setprofile(drop_team)
+    try:
+        teams.append(Team(2))
+        chained_sums(teams[0], 5)
+    finally:
+        threading.setprofile(None)
+    (helper,) = set(threading.enumerate()) - before
+    team = teams[0]
+    is_idle.set()
+    team._wake()
+    del team
+    helper.join(10)
+    assert not helper.is_alive()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")

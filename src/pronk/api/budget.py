@@ -23,6 +23,8 @@ def memory_limit_of(options: LoadOptions) -> int | None:
 
 def within_budget(decoder: Decoder, settings: Settings, stages: list[range]) -> Settings:
     """Settings for these ranges of layers on the CPU, with a cache that leaves room for weights."""
+    if not stages:
+        return settings
     limit, n_bytes = settings.memory_limit, sum(weight_bytes(decoder, layers) for layers in stages)
     if limit is None:
         if n_bytes < total_memory() // 16 or n_bytes < (room := int(_SAFE_SHARE * available_memory())):
@@ -36,7 +38,7 @@ def within_budget(decoder: Decoder, settings: Settings, stages: list[range]) -> 
         )
     kv_type, context = settings.kv_type_of(decoder), settings.context or decoder.context
     per_token = sum(position_bytes(decoder.layers[index], kv_type) for layers in stages for index in layers)
-    affordable = max(int(limit * _CACHE_SHARE) // max(per_token, 1), _LEAST_CONTEXT) // PAGE_SIZE * PAGE_SIZE
+    affordable = max(int(limit * _CACHE_SHARE) // per_token, _LEAST_CONTEXT) // PAGE_SIZE * PAGE_SIZE
     cache_tokens = settings.cache_tokens or settings.context or min(affordable, 4 * context)
     return replace(settings, memory_limit=limit, cache_tokens=cache_tokens, context=min(context, cache_tokens))
 
@@ -49,9 +51,11 @@ def origin_of(checkpoint: Checkpoint, options: LoadOptions) -> str | None:
     given.pop("threads", None)
     folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
     split_stem = checkpoint.path.name.partition("-00001-of-")[0]
-    files = [file for file in folder.iterdir() if folder == checkpoint.path or file.name.startswith(split_stem)]
-    files += [Path(value) for value in given.values() if isinstance(value, str | Path)]
-    stamps = [
-        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()
-    ]
+    try:
+        files = [file for file in folder.iterdir() if folder == checkpoint.path or file.name.startswith(split_stem)]
+        files += [Path(value) for value in given.values() if isinstance(value, str | Path)]
+        stats = {file.resolve(): file.stat() for file in sorted(files) if file.is_file()}
+    except OSError:  # a folder that may not be listed; whatever reads a wrong path will report it
+        return None
+    stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
     return repr((sorted(given.items()), stamps))

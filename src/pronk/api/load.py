@@ -10,7 +10,7 @@ from pronk.api.adapters import Adapters, no_adapters, open_adapters
 from pronk.api.budget import origin_of
 from pronk.api.model import Model
 from pronk.api.onnx import is_onnx, load_onnx
-from pronk.api.options import LoadOptions
+from pronk.api.options import LoadOptions, check_options
 from pronk.api.runners import make_runner, settings_from
 from pronk.api.weights import prepare_decoder
 from pronk.backends.common.checks import CANNOT_ADAPT
@@ -33,6 +33,7 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
     """
     for unknown in options.keys() - LoadOptions.__optional_keys__:
         raise OptionError(f"load has no option {unknown!r}", unknown)
+    check_options(options)
     if is_onnx(source, options.get("revision")):
         return load_onnx(source, options)
     if options.get("providers"):

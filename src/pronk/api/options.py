@@ -2,8 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, TypedDict
+
+from pronk.errors import OptionError
+
+_MOST = {"threads": 1024, "context": 1 << 24, "cache_tokens": 1 << 30}
+_PATHS = ("tokenizer", "topology", "imatrix", "calibration", "template", "draft")
 
 
 @dataclass(frozen=True)
@@ -55,3 +61,14 @@ class LoadOptions(WeightOptions, total=False):
     anymoe: Annotated[str | Path | None, Flag("CONFIG", "a TOML file that makes the model a mixture of fine-tunes")]
     speculate: Annotated[bool, Flag("", "guess ahead from the text so far; the output is the same (default: on)")]
     draft: Annotated[str | Path | None, Flag("MODEL", "a smaller model that guesses ahead")]
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    """What can be told without a model."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name in _MOST and not (type(value) is int and 0 < value <= _MOST[name]):
+            raise OptionError(f"{name} must be a whole number from 1 to {_MOST[name]:,}, not {value!r}", name)
+        if name in _PATHS and not isinstance(value, str | PathLike):
+            raise OptionError(f"{name} must be a string or a path, not {type(value).__name__}", name)

@@ -55,6 +55,9 @@ def measure_quality(
         raise OptionError(f"the text has {len(tokens):,} tokens, but one chunk needs {length:,}")
     if base and base.tokenizer.encode(text, bos=tokenizer.adds_bos, special=False) != tokens:
         raise OptionError("the base model splits the text into other tokens, so the two cannot be compared", "base")
+    if base and base.tokenizer.vocab_size != tokenizer.vocab_size:
+        sizes = f"{base.tokenizer.vocab_size:,} tokens and the model {tokenizer.vocab_size:,}"
+        raise OptionError(f"the base model has {sizes}, so the two cannot be compared", "base")
 
     n_chunks = min(chunks or len(tokens), len(tokens) // length)
     losses: list[list[float]] = [[] for _ in models]

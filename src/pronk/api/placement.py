@@ -120,8 +120,8 @@ def _parse_map(text: str, n_layers: int, device: Device | None) -> list[Device]:
     shares: list[tuple[Device, int | None]] = []
     for item in map(str.strip, re.split("[,;]", text.lower().strip().rstrip(",;"))):
         if match := re.fullmatch(r"(?:(\d{1,4}):)?(\d{1,6})", item):
-            back_end = device.back_end if device and device.back_end in GPU_BACK_ENDS else "webgpu"
-            shares.append((Device(back_end, int(match[1] or 0)), int(match[2])))
+            gpu = device if device and device.back_end in GPU_BACK_ENDS else Device("webgpu")
+            shares.append((Device(gpu.back_end, int(match[1] or gpu.index)), int(match[2])))
         elif match := re.fullmatch(rf"({_DEVICE}{_INDEX}??)(?::(\d{{1,6}}))?", item):
             shares.append((parse_device(match[1]), int(match[5]) if match[5] else None))
             if shares[-1][1] == 0:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from pronk.api.budget import memory_limit_of, within_budget
-from pronk.api.options import LoadOptions
+from pronk.api.options import LoadOptions, check_options
 from pronk.api.placement import Device, Placement, place
 from pronk.api.progress import slow_progress
 from pronk.backends.common.chain import ChainRunner
@@ -14,14 +14,10 @@ from pronk.model.parts import Decoder
 from pronk.model.runner import Runner
 
 _KV_NAMES = {"float32": "f32", "float16": "f16", "int8": "q8", "q8_0": "q8"}
-_MOST = {"threads": 1024, "context": 1 << 24, "cache_tokens": 1 << 30}
 
 
 def settings_from(options: LoadOptions, longest_context: int | None) -> Settings:
-    for name, most in _MOST.items():
-        value = options.get(name)
-        if value is not None and not (isinstance(value, int) and 0 < value <= most):
-            raise OptionError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}", name)
+    check_options(options)
     context = options.get("context")
     if context and longest_context and context > longest_context:
         raise OptionError(f"context {context:,} is more than the {longest_context:,} that the model allows", "context")
@@ -53,11 +49,10 @@ def make_runner(decoder: Decoder, settings: Settings, options: LoadOptions, prog
 def _chain(decoder: Decoder, settings: Settings, placement: Placement, progress: bool | None) -> Runner:
     if settings.memory_limit and len(placement.on_cpu) > 1:
         raise OptionError("under a memory_limit, the CPU's layers must be one unbroken range", "memory_limit")
-    settings = within_budget(decoder, settings, placement.on_cpu) if placement.on_cpu else settings
+    settings = within_budget(decoder, settings, placement.on_cpu)
     stages = {}
-    for device, layers in sorted(
-        placement.stages, key=lambda stage: stage[1] in placement.on_cpu
-    ):  # it takes what is left
+    cpu_last = sorted(placement.stages, key=lambda stage: stage[1] in placement.on_cpu)  # it takes what memory is left
+    for device, layers in cpu_last:
         stages[layers.start] = stage_runner(decoder, replace(settings, layers=layers), device, progress)
     if placement.is_fitted and len(stages) > 1:
         gpu, layers = placement.stages[0]

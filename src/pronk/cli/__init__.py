@@ -54,12 +54,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _finish_output()
+    except (OSError, MemoryError) as error:  # such as a full disk
+        _finish_output()
+        print("pronk:", str(error) or "out of memory", file=sys.stderr)
+        return 1
     return 0
 
 
+def _finish_output() -> None:
+    """Drop what cannot be written, or Python tries again at exit and complains."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
         print("pronk", version("pronk"))

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         began = time.perf_counter()
         with load(args.model, **flags.load_options(args) | {"device": device, "speculate": False}) as model:
             load_seconds = time.perf_counter() - began
-            n_prompt = args.prompt_tokens or min(512, model.context // 2)
+            n_prompt = args.prompt_tokens or max(1, min(512, model.context // 2))
             n_new = args.new_tokens or max(1, min(64, model.context - n_prompt))
             if n_prompt + n_new > model.context:
                 raise ContextError(f"{n_prompt} + {n_new} tokens do not fit the context of {model.context}")

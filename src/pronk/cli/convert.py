@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-from pronk.api.options import WeightOptions
+from pronk.api.options import WeightOptions, check_options
 from pronk.cli import flags
 from pronk.errors import OptionError
 
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from pronk.model.checkpoint import open_checkpoint
 
     options = flags.load_options(args)
+    check_options(options)
     if args.to != "gguf":
         weights = _ONNX_WEIGHTS.get((options.pop("quantize", None) or "f32").lower())
         if not weights or options.get("topology"):

@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 
 import llvmlite.binding as llvm
 
@@ -71,7 +72,6 @@ def current_isa() -> Isa:
 def _host_features() -> set[str]:
     if host_family() == "arm":
         # LLVM reports no features on Apple's processors and omits dotprod elsewhere; NumPy asks the system.
-        from numpy._core._multiarray_umath import __cpu_features__ as numpy_features
-
+        numpy_features = import_module("numpy._core._multiarray_umath").__cpu_features__
         return {"neon", "dotprod"} if numpy_features["ASIMDDP"] else {"neon"}
     return {name for name, present in llvm.get_host_cpu_features().items() if present}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pronk.errors import UnsupportedError
 from pronk.jit.trace import Type, assign, emit, i8, i32, i64, tracing
 from pronk.jit.values import Operand, Val, as_index, const, void_intrinsic
 
@@ -85,5 +86,5 @@ def scratch(element: Type, count: int) -> Ptr:
     start = trace.scratch_bytes
     trace.scratch_bytes += -(-count * element.bits // 512) * 64
     if trace.scratch_bytes > SCRATCH_BYTES:
-        raise ValueError(f"a kernel wants {trace.scratch_bytes} bytes of scratch")
+        raise UnsupportedError(f"the model's shape needs more than a kernel's {SCRATCH_BYTES:,} bytes of scratch")
     return (Ptr(i8, "%scratch") + start).view(element)

@@ -28,7 +28,7 @@ class Slot(ctypes.c_int64):
 
     @property
     def pointer(self) -> NDArray[np.int64]:
-        return np.frombuffer(self, np.int64)
+        return np.frombuffer(memoryview(self), np.int64)
 
 
 Argument: TypeAlias = NDArray[Any] | Slot | float | None
@@ -70,7 +70,7 @@ class Plan:
         elif isinstance(kind, Type) and kind.is_float:
             value = int.from_bytes(struct.pack("<f" if kind.bits == 32 else "<d", value), "little", signed=True)
         index = next(self._next_constant)
-        self._constants[index] = value or 0
+        self._constants[index] = int(value or 0)
         return ctypes.addressof(self._constants) + 8 * index
 
 

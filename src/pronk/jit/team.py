@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from contextlib import suppress
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Team:
         control = aligned_zeros(walk.CLAIMS + self.threads * walk.MOST_RECORDS, np.int64)
         control[walk.THREADS], control[walk.YIELD] = self.threads, walk.yield_address()
         self._control, self._control_address = control.data, address_of(control)
-        self._alarms: list[threading.Event] = []
+        self._alarms: list[threading.Lock] = []
         weakref.finalize(self, _dismiss, self._control, self._alarms)
 
     def run(self, plan: Plan, start: int = 0, stop: int | None = None, alone: bool = False) -> None:
@@ -51,25 +52,29 @@ class Team:
 
     def _wake(self) -> None:
         while len(self._alarms) < self.threads - 1:
-            self._alarms.append(threading.Event())
+            self._alarms.append(threading.Lock())
             args = (self._help, self._control, self._control_address, len(self._alarms), self._alarms[-1])
             threading.Thread(target=_serve, args=args, name="pronk-compute", daemon=True).start()
-        for alarm in self._alarms:
-            alarm.set()
+        _ring(self._alarms)
 
 
-def _serve(assist: walk.Native, control: memoryview, control_address: int, number: int, alarm: threading.Event) -> None:
+def _serve(assist: walk.Native, control: memoryview, control_address: int, number: int, alarm: threading.Lock) -> None:
     scratch = aligned_zeros(SCRATCH_BYTES, np.uint8)
     while not control[walk.CLOSED]:
-        alarm.wait()
-        alarm.clear()  # before helping, or a call made meanwhile is lost
+        alarm.acquire()
         assist(control_address, number, address_of(scratch))
 
 
-def _dismiss(control: memoryview, alarms: list[threading.Event]) -> None:
-    control[walk.CLOSED] = 1
+def _ring(alarms: list[threading.Lock]) -> None:
+    """Unlike setting an Event, this never blocks: the collector may dismiss a team from within its own helper."""
     for alarm in alarms:
-        alarm.set()
+        with suppress(RuntimeError):  # it is ringing already
+            alarm.release()
+
+
+def _dismiss(control: memoryview, alarms: list[threading.Lock]) -> None:
+    control[walk.CLOSED] = 1
+    _ring(alarms)
 
 
 _teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()

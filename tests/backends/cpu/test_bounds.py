@@ -91,3 +91,8 @@ def test_a_batch_that_does_not_fit_is_refused_before_any_kernel():
     ):
         with pytest.raises(ValueError, match="do not"):
             runner.submit(Batch([chunk]))
+
+
+def test_a_shape_that_would_overrun_scratch_is_refused():
+    with pytest.raises(Error, match="bytes of scratch"):
+        CpuRunner(Design(n_layers=1, n_heads=1, n_kv_heads=1, head_size=2048).build(), SETTINGS)

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,9 +75,13 @@ def test_a_model_too_large_for_the_machine_streams_with_a_notice(cache, monkeypa
     assert any(cache.iterdir())
 
 
-def test_a_limit_below_two_layers_says_what_to_change():
-    with pytest.raises(DeviceError, match=r"the memory limit leaves 0.0: raise it by [\d,]+ MB"):
-        pronk.load(tiny_model("llama").path, device="cpu", memory_limit="20MB")
+def test_a_limit_below_two_layers_says_how_much_more_is_enough(monkeypatch):
+    monkeypatch.setattr(streaming, "resident_memory", lambda: 200_000_000)
+    path = tiny_model("smollm3", max_position_embeddings=1 << 20).path  # so the cache takes its whole share
+    with pytest.raises(DeviceError, match=r"the memory limit leaves 0\.0") as refusal:
+        pronk.load(path, device="cpu", memory_limit="20MB")
+    more = int(re.search(r"raise it by (\d+) MB", str(refusal.value))[1])
+    assert pronk.load(path, device="cpu", memory_limit=f"{20 + more}MB").logits(TOKENS).any()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

@@ -23,9 +23,11 @@ _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNOR
 
 def parse_size(size: object, option: str) -> int:
     """Bytes, from a number of them or from text such as 600MB or 1.5GiB."""
-    if not (match := _SIZE.fullmatch(str(size))) or not float(match[1]):
-        raise OptionError(f"{option} must be a size such as 600MB or 2GiB, not {size!r}", option)
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+    if match := _SIZE.fullmatch(str(size)):
+        unit = (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+        if n_bytes := int(float(match[1]) * unit):
+            return n_bytes
+    raise OptionError(f"{option} must be a size such as 600MB or 2GiB, not {size!r}", option)
 
 
 @cache

@@ -117,7 +117,7 @@ class _Lowering:
 
     def _recipe(self, node: Node, step: rowwise.Step, **more: Any) -> _Recipe:
         x, *y = (self._buffers[source] for source in node.inputs)
-        return _Recipe(step, x, x.rows, *y, **more)  # type: ignore[arg-type]
+        return _Recipe(step, x, x.rows, y[0] if y else None, **more)
 
     def _norm(self, node: Node) -> None:
         (norm,) = node.settings
@@ -128,7 +128,7 @@ class _Lowering:
         self._offer(node, recipe)
 
     def _activate(self, node: Node) -> None:
-        self._offer(node, self._recipe(node, rowwise.Activate(*node.settings, gated=len(node.inputs) == 2)))  # type: ignore[misc]
+        self._offer(node, self._recipe(node, rowwise.Activate(node.settings[0], gated=len(node.inputs) == 2)))
 
     def _softcap(self, node: Node) -> None:
         self._offer(node, self._recipe(node, rowwise.Softcap(*node.settings)), over=node.inputs[0])

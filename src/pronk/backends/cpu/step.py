@@ -32,7 +32,7 @@ class Rows:
     def plain(capacity: int) -> "Rows":
         """One group that holds every row."""
         groups = np.zeros(GROUP_WORDS, np.int64)
-        return Rows(capacity, Slot.from_buffer(groups, groups.nbytes - 8), groups, Slot(1))
+        return Rows(capacity, Slot.from_buffer(groups.data, groups.nbytes - 8), groups, Slot(1))
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class StepInputs:
         self._token_memory, self._chunk_memory = self.tokens.data, self.chunks.data
         self._angles: dict[Rope, NDArray[np.float32]] = {}
 
-        batch = [self.chunks, self._n_chunks, chunk_words]
+        batch: list[Any] = [self.chunks, self._n_chunks, chunk_words]
         self.calls = [Call(schedule.list_rows(), [*batch, self.rows, self.outputs])]  # before any layer's
         self.tasks = []
         plenty = _TASKS_PER_THREAD * threads if threads > 1 else 0
         for group in spec.cache_groups:
             tasks = reserve((spec.max_tokens + schedule.MAX_PARTIALS, schedule.TASK_WORDS), np.int64)
             work = Tasks(tasks, Slot(), np.zeros((spec.max_tokens, schedule.MERGE_WORDS), np.int64), Slot())
-            lists = [work.tasks, work.n_tasks.pointer, work.merges, work.n_merges.pointer]
+            lists: list[Any] = [work.tasks, work.n_tasks.pointer, work.merges, work.n_merges.pointer]
             window = group.window or spec.context
             self.calls.append(Call(schedule.list_tasks(), [*batch, window, plenty, *lists], overlaps=True))
             self.tasks.append(work)

@@ -22,6 +22,7 @@ Mapped = dict[Matrix, mmap.mmap]
 
 # For what is loaded on first use: the whole tokenizer, the sampler, more kernels, a grammar's trie.
 _GROWTH_BYTES, _GROWTH_BYTES_PER_TOKEN = 40 << 20, 800
+_SHORTFALL_MARGIN = 1.2  # the KV cache takes a share of whatever is added to the limit
 _SPREAD = (5**0.5 - 1) / 2  # any first few multiples of this lie evenly between 0 and 1
 
 
@@ -65,9 +66,10 @@ class Streamer:
         sizes = [(sum(matrix.n_bytes for matrix, _ in use), len(use) > 1) for use in uses]
         least = max(sizes)[0] + max(size for size, is_layer in sizes if is_layer)  # anything, and a layer beside it
         if least > room_bytes:
+            to_add = int(_SHORTFALL_MARGIN * (least - room_bytes))
             raise DeviceError(
                 f"streaming holds two layers at once, {least / 1e6:,.1f} MB, but the memory limit leaves "
-                f"{max(room_bytes, 0) / 1e6:,.1f}: raise it by {(least - room_bytes) // 10**6 + 1:,} MB or more"
+                f"{max(room_bytes, 0) / 1e6:,.1f}: raise it by {to_add // 10**6 + 1:,} MB or more"
             )
         resident = choose_resident(needs, room_bytes - least)
         self._file = TileFile(matrices, origin, team, progress)

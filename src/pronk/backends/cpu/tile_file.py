@@ -9,9 +9,10 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from io import BufferedIOBase
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class TileFile:
         try:
             if origin is None:
                 _make_room(folder, size)
-                self._file: BinaryIO = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+                self._file: BufferedIOBase = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
                 self._write(self._file, team, progress)
             else:
                 self._file = self._open_kept(folder / _name(matrices, origin), team, progress)
@@ -50,34 +51,34 @@ class TileFile:
 
     def map(self, matrix: Matrix, read_now: bool) -> mmap.mmap:
         """Its pages count against the process until it is closed."""
-        where = {"fileno": self._file.fileno(), "length": matrix.n_bytes, "offset": self._starts[matrix]}
+        map_it = partial(mmap.mmap, self._file.fileno(), matrix.n_bytes, offset=self._starts[matrix])
         if read_now and hasattr(mmap, "MAP_POPULATE"):
-            return mmap.mmap(**where, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)  # type: ignore[arg-type]
-        mapping = mmap.mmap(**where, access=mmap.ACCESS_READ)  # type: ignore[arg-type]
+            return map_it(flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)
+        mapping = map_it(access=mmap.ACCESS_READ)
         if read_now and hasattr(mmap, "MADV_WILLNEED"):
             mapping.madvise(mmap.MADV_WILLNEED)
         return mapping
 
     def read_into(self, matrix: Matrix, memory: memoryview) -> None:
         self._file.seek(self._starts[matrix])
-        self._file.readinto(memory)  # type: ignore[attr-defined]
+        self._file.readinto(memory)
 
-    def _open_kept(self, path: Path, team: Team, progress: Progress | None) -> BinaryIO:
+    def _open_kept(self, path: Path, team: Team, progress: Progress | None) -> BufferedIOBase:
         if not (path.exists() and path.stat().st_size == self._size):
             _make_room(path.parent, self._size)
-            descriptor, partial = tempfile.mkstemp(".part", dir=path.parent)
+            descriptor, unfinished = tempfile.mkstemp(".part", dir=path.parent)
             try:
                 with os.fdopen(descriptor, "wb") as file:
                     self._write(file, team, progress)
                     os.fsync(file)
-                Path(partial).replace(path)
+                Path(unfinished).replace(path)
             finally:
-                Path(partial).unlink(missing_ok=True)
+                Path(unfinished).unlink(missing_ok=True)
         with suppress(OSError):
             path.touch()  # the least recently used file is the first to go
         return path.open("rb")
 
-    def _write(self, file: BinaryIO, team: Team, progress: Progress | None) -> None:
+    def _write(self, file: BufferedIOBase, team: Team, progress: Progress | None) -> None:
         for matrix, start in self._starts.items():
             memory = reserve((matrix.n_bytes,), np.uint8)
             matrix.pack_into(memory, team)

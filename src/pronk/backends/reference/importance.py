@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -28,7 +29,7 @@ def measure_importance(decoder: Decoder, texts: Sequence[Sequence[int]], progres
 
     floats = cache(Tensor.to_floats)
 
-    passes = [Watching(**vars(uncached_ops(decoder, tokens)) | {"floats": floats}) for tokens in texts]
+    passes = [Watching(**vars(replace(uncached_ops(decoder, tokens), floats=floats))) for tokens in texts]
     states = [steps.embed(ops, decoder) for ops in passes]
     for index in range(len(decoder.layers)):
         for n, ops in enumerate(passes):

@@ -157,8 +157,8 @@ class _Work:
                 queries, len(positions), page, minimum(page + PAGE_SIZE, high - 1), self.scores + (page - span_start)
             )
         position_of = scratch(i64, len(positions))
-        for i, position in enumerate(positions):
-            position_of[i] = position
+        for n, position in enumerate(positions):
+            position_of[n] = position
         with loop(0, len(positions)) as i:
             summary = self.summaries + i * summary_floats(self.heads.size)
             self._weigh(self.scores + (i * SPAN - span_start), position_of[i], first_page, high, summary)

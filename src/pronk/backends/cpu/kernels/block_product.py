@@ -105,8 +105,8 @@ class SmallBlockProduct(BlockProduct):
                         if dmin and run == 0:
                             value = fma(dmin[0], (record + self.input.sums_at).view(f32)[0], value)
                         total.v = value
-        for token, of_token in zip(cells, totals, strict=True) if in_registers else ():
-            for cell, total in zip(token, of_token, strict=True):
+        for own_cells, own_totals in zip(cells, totals, strict=True) if in_registers else ():
+            for cell, total in zip(own_cells, own_totals, strict=True):
                 cell.v = total.v
 
 

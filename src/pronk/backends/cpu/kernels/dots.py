@@ -39,7 +39,7 @@ class Dots:
         # A 16-bit sum may wrap on the way, so long as the true sum of its half of the run fits.
         while method is Method.PAIRS and max(high, -low) * 127 * run // 2 >= 1 << 15:
             run //= 2
-        group = None if form.dmin_at is None else form.group
+        group = 0 if form.dmin_at is None else form.group
         in_pairs, mirrored = method is Method.PAIRS, method is Method.MIRRORED_PAIRS
         return Dots(form, method, ByteInput(form.block, run, offset, in_pairs, mirrored, group))
 

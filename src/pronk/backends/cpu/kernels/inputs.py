@@ -52,7 +52,7 @@ class ByteInput:
     offset: int  # the weights are stored this much too high
     in_pairs: bool  # a starting word is two 16-bit halves, for the first and last two bytes of each quad
     mirrored: bool  # each quad of bytes is followed by its negation
-    group: int | None  # None if the weights have no minimums
+    group: int  # 0 if the weights have no minimums
 
     columns = 256
 
