@@ -9,8 +9,6 @@ import pronk
 from tests.backends import conformance
 from tests.backends.common.gpu.cases import ALL_CASES
 
-_HALF_PRECISION = {"F16": 0.002, "BF16": 0.02}  # tensor cores round the activations to the weights' type
-
 
 def start(interpret):
     return ProcessPoolExecutor(1, get_context("spawn"), _set_up, (interpret,))
@@ -47,8 +45,8 @@ def run_case(name, shorten):
     from pronk.backends.cuda.runner import CudaRunner
 
     defaults = {"lengths": (13,), "chunks": (12, 1)} if shorten else {}
-    defaults["tolerance"] = _HALF_PRECISION.get(name, conformance.EXACT)
-    with patch.dict(conformance.agrees.__kwdefaults__, defaults):
+    exact = 0.002 if name == "F16" else conformance.EXACT  # tensor cores round the activations to float16 too
+    with patch.dict(conformance.agrees.__kwdefaults__, defaults), patch.object(conformance, "EXACT", exact):
         ALL_CASES[name](CudaRunner)
 
 

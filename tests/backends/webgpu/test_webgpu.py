@@ -53,7 +53,7 @@ def test_packed_dot_products(adapter, form):
     product(form, on(adapter, packed_dot=True), tiled=[False], tolerance=0.01)
 
 
-def test_the_least_that_webgpu_promises(adapter):
+def test_without_optional_features(adapter):
     plain = on(adapter, subgroups=False, f16=False, packed_dot=False, workgroup_bytes=16384)
     product(Q4_0, plain)
     ALL_CASES["a program runs again on new input"](plain)
