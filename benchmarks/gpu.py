@@ -71,8 +71,8 @@ def time_pronk(back_end, decoder, args):
 
     def step(sequences, count, start):
         tokens = builders.random_tokens(decoder, count + args.sequences)
-        batch = Batch([Chunk(n, tokens[n : n + count], start, tables[n], 1) for n in sequences])
-        return lambda: runner.submit(batch, greedy=True).result().argmax(1)
+        batch = Batch([Chunk(n, tokens[n : n + count], start, tables[n], 1) for n in sequences], greedy=True)
+        return lambda: runner.submit(batch).result().argmax(1)
 
     prompt = seconds(step([0], args.prompt, 0), args.rounds)
     for n in range(args.sequences):

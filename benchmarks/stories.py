@@ -62,7 +62,9 @@ def rate(model, n_new):
 
 
 def main():
-    print("| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |\n|---" + "|--:" * 6 + "|")
+    print(
+        "| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |\n|---" + "|--:" * 6 + "|"
+    )
     for name, n_new in [("stories260K", 256), ("15m-f32", 256), ("110m-f32", 64)]:
         path = data("stories260K/stories260K.bin") if name == "stories260K" else model_file(name)
         model, reference = (pronk.load(path, device=device, speculate=False) for device in ("cpu", "reference"))

@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def test_the_wheel_is_pure_python_and_runs_a_model_with_only_its_own_dependencies(tmp_path):
     def run(*command):
-        return subprocess.run(command, check=True, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+        return subprocess.run(
+            command, check=True, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        ).stdout
 
     story = data("stories260K/stories260K.bin")
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)

@@ -36,7 +36,7 @@ def load_onnx(source: str | Path, options: LoadOptions) -> Model:
     from pronk.text import load
     from pronk.text.chat import ChatTemplate
 
-    _check_options(options)
+    check_onnx_options(options)
     layout = find_layout(source, options.get("revision"))
     facts = read_facts(layout)
     other = options.get("tokenizer")
@@ -131,7 +131,7 @@ def _require(*modules: str) -> None:
             raise UnsupportedError(f'ONNX needs the {module} package: in a clone of pronk, run pip install ".[onnx]"')
 
 
-def _check_options(options: LoadOptions) -> None:
+def check_onnx_options(options: LoadOptions) -> None:
     for name, value in options.items():
         if name == "device" and value not in (None, "auto", "cpu"):
             raise OptionError(f"device {value!r} does not apply to an ONNX model; choose providers instead", name)

@@ -23,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pronk.api.describe import describe
-    from pronk.api.onnx import describe_onnx, is_onnx
+    from pronk.api.onnx import check_onnx_options, describe_onnx, is_onnx
 
     if is_onnx(args.model, args.revision):
+        check_onnx_options(flags.load_options(args))
         print_table(describe_onnx(args.model, args.revision).items())
         return
     description = describe(args.model, flags.load_options(args))

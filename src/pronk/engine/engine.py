@@ -157,7 +157,8 @@ class Engine:
             sequence.draft = draft[: self._scheduler.extend(sequence, chunk, draft)]
             totals.drafted_tokens += len(sequence.draft)
         totals.steps += 1
-        batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE)
+        greedy = all(sequence.takes_the_greatest and not sequence.reading for sequence in sequences)
+        batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE, None, greedy)
         began, pending = time.perf_counter(), self._runner.submit(batch)
         if type(pending) is Finished:
             totals.computing_seconds += time.perf_counter() - began

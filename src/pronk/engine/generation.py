@@ -49,6 +49,8 @@ class Generation(TokenSequence):
             self._replay(delta.tokens, delta.random_state)
         self.reading = index == 0 and not earlier and (job.reader is not None or job.prompt_logprobs is not None)
         self.usual_lane = self.lane = HIDDEN_LANE if job.reader and job.reader.hidden else None
+        adjusts = self.rules.penalises or job.sampling.logit_bias or job.matcher or job.logits_function
+        self.takes_the_greatest = self.rules.greedy and not adjusts and job.logprobs is None
         self._forces_at_once = job.logprobs is None and not self.reading
         if self._matcher:
             self._follow_constraint()

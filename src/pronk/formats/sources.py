@@ -1,6 +1,7 @@
 """From what a user names (a file, a folder or a hub id) to a local path, and what kind of model it holds."""
 
 import re
+from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -35,6 +36,8 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
         return folder if chosen[0] in _SETTINGS else folder / chosen[0]
     if revision is not None:
         raise OptionError(f"a revision applies only to a hub id, which {source} is not", "revision")
+    if not source or not isinstance(source, str | PathLike):
+        raise OptionError(f"a model is a file, a folder or a hub id, not {source!r}")
     path = Path(source).expanduser()
     if not _exists(path):
         raise ModelFileError(f"{path}: no such file or folder")

@@ -60,7 +60,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     defaults = {}
     if model == "llama":
         vocabulary.scores = keys.array("scores", (float, int), [0.0] * len(pieces))
-        vocabulary.prefix = Prefix.ALWAYS if keys.get("add_space_prefix", bool, True) else Prefix.NEVER
+        is_gemma = str(metadata.get("general.architecture")).startswith("gemma")  # early files leave the key out
+        vocabulary.prefix = Prefix.ALWAYS if keys.get("add_space_prefix", bool, not is_gemma) else Prefix.NEVER
         vocabulary.adds_bos = True
         defaults = {"unk": 0, "bos": 1, "eos": 2}
     else:

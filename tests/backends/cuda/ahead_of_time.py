@@ -55,7 +55,7 @@ def calls_of(design, n_tokens, kv_type=KvType.F16, roles=()):
         batch.chunks[0].adapter = Blend((random_adapter(decoder, 16, roles),), (1.0,))
     with patch.object(Weights, "_upload", placeholder):
         runner = GpuRunner(Collector(), decoder, Settings(kv_type=kv_type, cache_tokens=1024, max_tokens=512))
-        runner.submit(batch, greedy=True)
+        runner.submit(replace(batch, greedy=True))
     return list(runner.device.calls.values())
 
 

@@ -63,6 +63,16 @@ def test_stories260k_tells_its_story():
     model = pronk.load(data("stories260K/stories260K.bin"), device="webgpu", speculate=False)
     text = model.generate([1], max_tokens=200, temperature=0).text.strip()
     assert text == data("stories260K/expected_greedy_200.txt").read_text().strip()
+    on_cpu = pronk.load(data("stories260K/stories260K.bin"), device="cpu")
+    for options in (
+        {"temperature": 0, "repetition_penalty": 1.5},
+        {"temperature": 0, "logit_bias": {300: 30}},
+        {"seed": 1},
+    ):
+        assert (
+            model.generate([1], max_tokens=12, **options).tokens
+            == on_cpu.generate([1], max_tokens=12, **options).tokens
+        )
 
 
 def test_the_cache_is_sized_to_the_device(adapter, caplog):

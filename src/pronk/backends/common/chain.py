@@ -20,6 +20,7 @@ def chained_spec(specs: Sequence[RunnerSpec]) -> RunnerSpec:
     return replace(
         specs[0],
         context=min(spec.context for spec in specs),
+        max_outputs=min(spec.max_outputs for spec in specs),
         cache_groups=tuple(groups),
         adapts=all(spec.adapts for spec in specs),
     )

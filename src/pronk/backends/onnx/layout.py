@@ -45,8 +45,8 @@ def holds_onnx(source: str | Path, revision: str | None) -> bool:
 
         hub.fetch(repo, note, revision=revision)
         return bool(_graphs_under(files, selector)) if selector else _only_onnx(files)
-    path = Path(source).expanduser()
-    with suppress(OSError):
+    with suppress(OSError, TypeError, ValueError):  # opening it as another kind of model says what is wrong
+        path = Path(source).expanduser()
         if path.is_dir():
             return _only_onnx(_list(path))
         with path.open("rb") as file:

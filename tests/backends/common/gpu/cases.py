@@ -125,7 +125,7 @@ def greedy_rows(make):
     runner = make(replace(decoder, head=tied), SETTINGS)  # every logit comes four times
     for tokens in ([3, 4], [9]):
         whole = runner.submit(batch_of(tokens, len(tokens))).result().copy()
-        sparse = runner.submit(batch_of(tokens, len(tokens)), greedy=True).result()
+        sparse = runner.submit(replace(batch_of(tokens, len(tokens)), greedy=True)).result()
         assert_array_equal(sparse.argmax(1), whole.argmax(1))
         assert_array_equal(sparse[np.isfinite(sparse)], whole[np.isfinite(sparse)])
         assert np.isfinite(sparse).sum(1).max() <= 64 < whole.shape[1]
@@ -137,7 +137,7 @@ def nan_stays_in_its_own_request(make):
     table[0] = np.nan
     decoder = replace(decoder, embedding=replace(decoder.embedding, weight=Tensor.from_floats("table", table)))
     runner = make(decoder, SETTINGS)
-    assert np.isnan(runner.submit(batch_of([0] * 9), greedy=True).result()).any()
+    assert np.isnan(runner.submit(replace(batch_of([0] * 9), greedy=True)).result()).any()
     runner.submit(batch_of([0]))  # and its result is never fetched, as after Ctrl-C
     assert_close(runner.submit(batch_of([1, 2], 2)).result(), forward(decoder, [1, 2]).logits, EXACT)
 

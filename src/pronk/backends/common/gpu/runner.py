@@ -91,13 +91,12 @@ class GpuRunner:
         )
         self._lower(Shape(spec.max_tokens, spec.max_outputs))  # which uploads the weights and takes the scratch
 
-    def submit(self, batch: Batch, greedy: bool = False) -> Pending:
-        """If `greedy`, little is read back: a row's first greatest logit is kept, and most others are -inf."""
+    def submit(self, batch: Batch) -> Pending:
         began, timings = perf_counter(), self.timings
         refuse_after_fork(self.device.info.back_end)
         n_tokens, n_outputs = check_batch(batch, self.spec)
         rank = self._admit_adapters(batch)
-        shape = self._table.shape(batch, n_tokens, n_outputs, greedy and self._has_head, rank)
+        shape = self._table.shape(batch, n_tokens, n_outputs, batch.greedy and self._has_head, rank)
         words, n_pages = self._table.fill(batch, n_tokens, shape, self._space.adapters.numbers)
         if n_pages > self._space.cache.n_pages:
             self._programs.clear()
