@@ -1,6 +1,6 @@
 """What speculation, the prefix cache and the scheduler do for real jobs: python -m benchmarks.jobs [JOB...]
 
-rewrite, prose: SmolLM2-360M Q8_0 with and without speculation.    turn: a second turn on 2,000 tokens.
+rewrite, prose: SmolLM2-360M with and without speculation.    turn: a second turn on 2,000 tokens.
 overhead: the share of a step of 64 sequences that is not the model's arithmetic.
 """
 
@@ -30,8 +30,8 @@ def wikipedia(start, n_characters):
     return " ".join(data("text/wiki.test.raw").read_text(encoding="utf-8")[start:][:n_characters].split())
 
 
-def compare_speculation(title, questions, n_new, **sampling):
-    path = model_file("360m-q8_0")
+def compare_speculation(name, title, questions, n_new, **sampling):
+    path = model_file(name)
     models = [pronk.load(path, device="cpu", speculate=speculate) for speculate in (True, False)]
     peer, rates = BatchedPeer(path, threads=usable_cores(), context=1024), []
     for question in questions:
@@ -42,23 +42,24 @@ def compare_speculation(title, questions, n_new, **sampling):
         rates.append([*((len(reply.tokens) - 1) / reply.timings.generate_seconds for reply in replies), theirs])
     on, off, theirs = np.array(rates).T
     ratios = " ".join(f"{ratio:.2f}" for ratio in on / off)
-    print(f"{title}: {np.median(on):.0f} tok/s, {np.median(on / off):.2f}x plain generation ({ratios})", end=", ")
+    print(
+        f"{name}, {title}: {np.median(on):.0f} tok/s, {np.median(on / off):.2f}x plain generation ({ratios})", end=", "
+    )
     print(f"{np.median(on / theirs):.2f}x llama.cpp")
 
 
 def rewrite():
     functions = (textwrap.dedent, textwrap.indent, statistics.median, statistics.mean, statistics.geometric_mean)
-    edits = [
-        f"```python\n{inspect.getsource(function)}```\nRewrite this whole function with the name `{function.__name__}2`."
-        for function in functions
-    ]
-    compare_speculation("rewriting a function", edits, 160, temperature=0)
+    ask = "```python\n{}```\nRewrite this whole function with the name `{}2`."
+    edits = [ask.format(inspect.getsource(function), function.__name__) for function in functions]
     quotes = [f"{wikipedia(200_000 * n + 5000, 700)}\n\nRepeat the text above word for word." for n in range(ROUNDS)]
-    compare_speculation("quoting a document", quotes, 128, temperature=0)
+    for name in ("360m-bf16", "360m-q8_0"):
+        compare_speculation(name, "rewriting a function", edits, 160, temperature=0)
+        compare_speculation(name, "quoting a document", quotes, 128, temperature=0)
 
 
 def prose():
-    compare_speculation("free prose", [f"Write about {topic}." for topic in TOPICS], 128, seed=1)
+    compare_speculation("360m-q8_0", "free prose", [f"Write about {topic}." for topic in TOPICS], 128, seed=1)
 
 
 def turn():
