@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pronk.cli import flags
 from pronk.cli.cluster_flags import add_cluster_flags, open_model
@@ -94,7 +94,7 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
         if not text:
             raise OptionError("there is no prompt: give one, pipe one in, or use pronk chat")
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt is not None else []
-        request = Turn(model.template, [*system, {"role": "user", "content": text}], ChatOptions(**options)).request
+        request = Turn(model.template, [*system, {"role": "user", "content": text}], cast(ChatOptions, options)).request
     elif args.system_prompt is not None:
         raise OptionError("a system prompt needs a chat template: use --template, or -m chat")
     elif args.suffix is not None:
