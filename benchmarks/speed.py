@@ -8,6 +8,7 @@ llama.cpp gets whichever of flash attention on and off is faster for it, apart f
 
 import argparse
 import time
+from contextlib import closing
 
 import numpy as np
 
@@ -48,54 +49,86 @@ def work_per_token(decoder, position):
     return operations, sum(linear.weight.n_bytes for linear in (*linears, decoder.head)) + cache_bytes
 
 
-def compare(name, args, limits):
-    path, rng, depth = model_file(name), np.random.default_rng(0), args.depth
-    decoder, context = open_checkpoint(path).decoder, depth + args.prompt + args.new + 1
-    form = decoder.layers[0].feed_forward.up.weight.format
-    model = pronk.load(path, threads=args.threads, speculate=False, progress=False)
-    peer = BatchedPeer(path, threads=args.threads, context=context, sequences=args.sequences)
-    history = rng.integers(100, decoder.vocab_size, depth).tolist()
+class Contest:
+    def __init__(self, name, args, limits):
+        path, self._args, self._limits = model_file(name), args, limits
+        self._decoder, self._rng = open_checkpoint(path).decoder, np.random.default_rng(0)
+        self._model = pronk.load(path, device="cpu", threads=args.threads, speculate=False, progress=False)
+        context = args.depth + args.prompt + args.new + 1
+        self._peer = BatchedPeer(path, threads=args.threads, context=context, sequences=args.sequences)
+        self._history = self._random(args.depth)
+        self._operations, self._bytes = work_per_token(self._decoder, context - args.new // 2)
 
-    def prompts(length=args.prompt):
-        return [history + rng.integers(100, decoder.vocab_size, length).tolist() for _ in range(args.sequences)]
+    def prompts(self):
+        def ours():
+            return pronk_seconds(self._model, self._fresh(), 0)[0]
 
-    def start_peer(flash_attention):
-        peer.reset(flash_attention)
-        peer.feed(history or [1])
+        def theirs():
+            return self._peer.generate(self._fresh(), 0, start=self._args.depth, **SAMPLING)[0]
 
-    def peer_seconds():
-        return peer.generate(prompts(), args.new, start=depth, **SAMPLING)
+        rates, _ = self._alternate(ours, theirs, lambda: self._peer.feed(self._history or [1]), self._args.prompt)
+        return self._cells(rates, self._share_of_peak(rates))
 
-    trials = {}
-    for flash_attention in args.flash:
-        start_peer(flash_attention)
-        trials[flash_attention] = peer_seconds() if len(args.flash) > 1 else (0, 0)
-    best = [min(trials, key=lambda setting: trials[setting][job]) for job in range(2)]
-    pronk_seconds(model, prompts(1), 1)
+    def generation(self):
+        """From prompts that both have cached."""
+        prompts, n_new = self._fresh(), self._args.new
 
-    rounds, bandwidths = {}, []
-    for setting in sorted(set(best)):
-        if setting != args.flash[-1] or len(set(best)) > 1:
-            start_peer(setting)
-        for _ in range(args.rounds):
-            time.sleep(_PAUSE_SECONDS)
-            ours = pronk_seconds(model, prompts(), args.new)
-            bandwidths.append((limits.bandwidth(), ours[1]))
-            time.sleep(_PAUSE_SECONDS)
-            rounds.setdefault(setting, []).append((ours, peer_seconds()))
-    peer.close()
+        def ours():
+            return pronk_seconds(self._model, prompts, n_new)[1]
 
-    operations, n_bytes = work_per_token(decoder, depth + args.prompt + args.new // 2)
-    cells = [name]
-    for job, count in enumerate((args.prompt * args.sequences, args.new * args.sequences)):
-        ours, theirs = count / np.array(rounds[best[job]])[:, :, job].T
-        cells += [f"{np.median(ours):,.1f}", f"{np.median(theirs):,.1f}", f"{np.median(ours / theirs):.2f}x"]
-        if job == 0 or args.sequences > 1:
-            share = np.median(ours) * operations / limits.peak("float" if isinstance(form, FloatFormat) else "int8")
-        else:
-            share = np.median([n_bytes * args.new / seconds / bandwidth for bandwidth, seconds in bandwidths])
-        cells.append(f"{share:.0%}")
-    print("|", " | ".join(cells), "|", f"{np.median(bandwidths, 0)[0] / 1e9:.0f} |", flush=True)
+        def theirs():
+            return self._peer.generate(prompts, n_new, start=len(prompts[0]) - 1, **SAMPLING)[1]
+
+        def prepare():
+            for sequence, prompt in enumerate(prompts):
+                self._peer.feed(prompt, 0, sequence)
+
+        rates, bandwidths = self._alternate(ours, theirs, prepare, n_new)
+        share = self._share_of_peak(rates) if len(prompts) > 1 else np.median(rates[0] * self._bytes / bandwidths)
+        return [*self._cells(rates, share), f"{np.median(bandwidths) / 1e9:.0f}"]
+
+    def close(self):
+        self._model.close()
+        self._peer.close()
+
+    def _random(self, count):
+        return self._rng.integers(100, self._decoder.vocab_size, count).tolist()
+
+    def _fresh(self):
+        return [self._history + self._random(self._args.prompt) for _ in range(self._args.sequences)]
+
+    def _alternate(self, ours, theirs, prepare, n_tokens):
+        """[both, rounds] tokens a second, and each round's bandwidth."""
+        trials = {}
+        for setting in self._args.flash:
+            self._peer.reset(setting)
+            prepare()
+            trials[setting] = theirs()
+        if (best := min(trials, key=trials.get)) != setting:
+            self._peer.reset(best)
+            prepare()
+        ours()
+        rounds = []
+        for _ in range(self._args.rounds):
+            rounds.append(
+                [time.sleep(_PAUSE_SECONDS) or measure() for measure in (ours, self._limits.bandwidth, theirs)]
+            )
+        rounds = np.array(rounds).T
+        return n_tokens * self._args.sequences / rounds[::2], rounds[1]
+
+    def _share_of_peak(self, rates):
+        is_float = isinstance(self._decoder.layers[0].feed_forward.up.weight.format, FloatFormat)
+        return np.median(rates[0]) * self._operations / self._limits.peak("float" if is_float else "int8")
+
+    @staticmethod
+    def _cells(rates, share):
+        ours, theirs = rates
+        return [
+            f"{np.median(ours):,.1f}",
+            f"{np.median(theirs):,.1f}",
+            f"{np.median(ours / theirs):.2f}x",
+            f"{share:.0%}",
+        ]
 
 
 def main():
@@ -107,7 +140,8 @@ def main():
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--flash", type=int, nargs="+", default=[0, 1], help="llama.cpp's settings to choose from")
+    parser.add_argument("--flash", type=int, nargs="+", default=[1, 0], help="llama.cpp's settings to choose from")
+    parser.add_argument("--only", choices=["prompts", "generation"])
     args = parser.parse_args()
     args.prompt = args.prompt or (512 if args.sequences == 1 else PAGE_SIZE + 1)
     limits = Limits(args.threads)
@@ -116,7 +150,10 @@ def main():
     print("| Model | Prompt | llama.cpp | Ratio | Of limit | Generation | llama.cpp | Ratio | Of limit | GB/s |")
     print("|---" + "|--:" * 9 + "|")
     for name in args.models:
-        compare(name, args, limits)
+        with closing(Contest(name, args, limits)) as contest:
+            prompts = [""] * 4 if args.only == "generation" else contest.prompts()
+            generation = [""] * 5 if args.only == "prompts" else contest.generation()
+        print("|", " | ".join([name, *prompts, *generation]), "|", flush=True)
 
 
 if __name__ == "__main__":

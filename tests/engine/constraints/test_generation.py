@@ -59,6 +59,8 @@ def plain_model(load):
 def test_outputs_obey_whether_batched_or_speculated(model, plain_model, kind):
     constraint, is_valid = CHECKED[kind]
     options = {"constraint": constraint, "temperature": 1.0, "seed": 3, "max_tokens": 100}
+    if kind == "yacc":  # SKIP allows any number of spaces, which a model prefers to an unlikely "="
+        options["frequency_penalty"] = 5
     batched = model.generate_many(PROMPTS, **options)
     assert [out.tokens for out in batched] == [plain_model.generate(prompt, **options).tokens for prompt in PROMPTS]
     complete = [out.text for out in batched if out.finish_reason == "stop"]
