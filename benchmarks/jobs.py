@@ -15,10 +15,8 @@ import numpy as np
 
 import pronk
 from benchmarks.models import model_file
-from benchmarks.peer import BatchedPeer
 from pronk.api.load import load_onto
 from pronk.api.runners import make_runner
-from pronk.jit.cores import usable_cores
 from pronk.quant.tensor import Tensor
 from tests.shared import data
 
@@ -33,19 +31,14 @@ def wikipedia(start, n_characters):
 def compare_speculation(name, title, questions, n_new, **sampling):
     path = model_file(name)
     models = [pronk.load(path, device="cpu", speculate=speculate) for speculate in (True, False)]
-    peer, rates = BatchedPeer(path, threads=usable_cores(), context=1024), []
+    rates = []
     for question in questions:
         guessed, plain = replies = [model.chat(question, max_tokens=n_new, **sampling) for model in models]
         assert guessed.tokens == plain.tokens
-        prompt = models[0].template.encode([{"role": "user", "content": question}])
-        theirs = 32 / peer.generate([prompt], 32, temperature=0, top_k=1, top_p=1)[1]
-        rates.append([*((len(reply.tokens) - 1) / reply.timings.generate_seconds for reply in replies), theirs])
-    on, off, theirs = np.array(rates).T
+        rates.append([(len(reply.tokens) - 1) / reply.timings.generate_seconds for reply in replies])
+    on, off = np.array(rates).T
     ratios = " ".join(f"{ratio:.2f}" for ratio in on / off)
-    print(
-        f"{name}, {title}: {np.median(on):.0f} tok/s, {np.median(on / off):.2f}x plain generation ({ratios})", end=", "
-    )
-    print(f"{np.median(on / theirs):.2f}x llama.cpp")
+    print(f"{name}, {title}: {np.median(on):.0f} tok/s, {np.median(on / off):.2f}x plain generation ({ratios})")
 
 
 def rewrite():

@@ -61,6 +61,10 @@ def rate(model, n_new):
     return len(out.tokens) / (time.perf_counter() - began)
 
 
+def best_rate(peers, n_new):
+    return max((n_new / peer.generate([[1]], n_new, **SAMPLING)[1] for peer in peers), default=math.nan)
+
+
 def main():
     print(
         "| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |\n|---" + "|--:" * 6 + "|"
@@ -68,13 +72,11 @@ def main():
     for name, n_new in [("stories260K", 256), ("15m-f32", 256), ("110m-f32", 64)]:
         path = data("stories260K/stories260K.bin") if name == "stories260K" else model_file(name)
         model, reference = (pronk.load(path, device=device, speculate=False) for device in ("cpu", "reference"))
-        peer = path.suffix == ".gguf" and BatchedPeer(path, threads=usable_cores(), context=512)
-        rounds = [
-            (rate(model, n_new), n_new / peer.generate([[1]], n_new, **SAMPLING)[1] if peer else math.nan)
-            for _ in range(ROUNDS)
-        ]
+        settings = (False, True) if path.suffix == ".gguf" else ()
+        peers = [BatchedPeer(path, threads=usable_cores(), context=512, flash_attention=each) for each in settings]
+        rounds = [(rate(model, n_new), best_rate(peers, n_new)) for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        versus = f"{theirs:,.0f} | {statistics.median(a / b for a, b in rounds):.2f}x" if peer else "|"
+        versus = f"{theirs:,.0f} | {statistics.median(a / b for a, b in rounds):.2f}x" if peers else "|"
         numpy, loops = max(rate(reference, 32) for _ in range(2)), plain_python_rate(open_checkpoint(path).decoder)
         print(f"| {name} | {ours:,.0f} | {versus} | {numpy:,.0f} | {loops:.2f} | {ours / loops:,.0f}x |", flush=True)
 
