@@ -29,6 +29,7 @@ def test_the_wheel_is_pure_python_and_runs_a_model_with_only_its_own_dependencie
     run(sys.executable, "-m", "pip", "--python", "bare", "install", "--quiet", "--no-compile", wheel)
     told = run(programs / "pronk", "run", story, "-t", "0", "-n", "200")
     assert told.splitlines() == data("stories260K/expected_greedy_200.txt").read_bytes().splitlines()
+    assert b"Paris" in run(programs / "pronk", "run", smollm2(), "What is the capital of France?", "-t", "0")
     assert b'pip install ".[webgpu]"' in run(programs / "pronk", "devices")
 
 
