@@ -56,7 +56,7 @@ class Contest:
         self._model = pronk.load(path, device="cpu", threads=args.threads, speculate=False, progress=False)
         context = args.depth + args.prompt + args.new + 1
         self._peer = BatchedPeer(path, threads=args.threads, context=context, sequences=args.sequences)
-        self._history = self._random(args.depth)
+        self._history, self._flash_attention = self._random(args.depth), None
         self._operations, self._bytes = work_per_token(self._decoder, context - args.new // 2)
 
     def prompts(self):
@@ -66,7 +66,7 @@ class Contest:
         def theirs():
             return self._peer.generate(self._fresh(), 0, start=self._args.depth, **SAMPLING)[0]
 
-        rates, _ = self._alternate(ours, theirs, lambda: self._peer.feed(self._history or [1]), self._args.prompt)
+        rates, _ = self._alternate(ours, theirs, lambda: None, self._args.prompt)
         return self._cells(rates, self._share_of_peak(rates))
 
     def generation(self):
@@ -81,7 +81,7 @@ class Contest:
 
         def prepare():
             for sequence, prompt in enumerate(prompts):
-                self._peer.feed(prompt, 0, sequence)
+                self._peer.feed(prompt[self._args.depth :], self._args.depth, sequence)
 
         rates, bandwidths = self._alternate(ours, theirs, prepare, n_new)
         share = self._share_of_peak(rates) if len(prompts) > 1 else np.median(rates[0] * self._bytes / bandwidths)
@@ -97,15 +97,22 @@ class Contest:
     def _fresh(self):
         return [self._history + self._random(self._args.prompt) for _ in range(self._args.sequences)]
 
+    def _set_up_peer(self, flash_attention):
+        if flash_attention != self._flash_attention:
+            self._flash_attention = flash_attention
+            self._peer.reset(flash_attention)
+            for sequence in range(self._args.sequences):
+                self._peer.feed(self._history, 0, sequence)
+
     def _alternate(self, ours, theirs, prepare, n_tokens):
         """[both, rounds] tokens a second, and each round's bandwidth."""
         trials = {}
         for setting in self._args.flash:
-            self._peer.reset(setting)
+            self._set_up_peer(setting)
             prepare()
             trials[setting] = theirs()
         if (best := min(trials, key=trials.get)) != setting:
-            self._peer.reset(best)
+            self._set_up_peer(best)
             prepare()
         ours()
         rounds = []
