@@ -111,3 +111,15 @@ def test_flags_that_need_ray_say_so(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert main(["run", stories(), "Once", "--ray"]) == 1
     assert 'pip install ".[ray]"' in capsys.readouterr().err
+
+
+def test_a_program_starts_one_local_cluster_after_another():
+    program = """
+import sys
+from pronk.cluster import load_cluster
+for _ in range(2):
+    with load_cluster(sys.argv[1]) as model:
+        print(model.generate("Once upon a", max_tokens=1, temperature=0).text)
+"""
+    done = subprocess.run([sys.executable, "-c", program, stories()], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["time", "time"], done.stderr

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pronk.cluster.pipeline import split_layers
+from pronk.cluster.plan import Plan
 from pronk.cluster.routing import Prefixes, choose, prefix_keys
 from pronk.cluster.slots import even_share
 
@@ -49,3 +50,10 @@ def test_tails_are_forgotten_first():
     prefixes.add(old)
     prefixes.add(new)
     assert (prefixes.n_held(old), prefixes.n_held(new)) == (2, 2)
+
+
+def test_a_built_in_template_is_not_mistaken_for_a_folder_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "llama2").mkdir()
+    monkeypatch.chdir(tmp_path)
+    plan = Plan.checked("llama2", 1, 1, {"template": "llama2"})
+    assert (plan.source, plan.options["template"]) == (tmp_path / "llama2", "llama2")

@@ -66,11 +66,12 @@ class Fleet:
     async def set_adapter(self, name: str, source: str | Path | None) -> None:
         """Load or unload one on every replica; or, if any refuses, on none."""
         async with self._changing_adapters:
-            if not (live := self.live):
+            is_unloading = source is None and name in self.adapters  # its files may be what keeps replicas down
+            if not (live := self.live) and not is_unloading:
                 raise ClusterError("no replica is serving; try again once one has restarted")
             outcomes = await asyncio.gather(*(each.set_adapter(name, source) for each in live), return_exceptions=True)
             refusals = [error for error in outcomes if error and not isinstance(error, WorkerLostError)]
-            if refusals or all(outcomes):
+            if refusals or (outcomes and all(outcomes)):
                 before = self.adapters[name][0] if name in self.adapters else None
                 undoing = (
                     each.set_adapter(name, before) for each, error in zip(live, outcomes, strict=True) if not error

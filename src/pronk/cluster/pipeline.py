@@ -29,7 +29,7 @@ from pronk.cluster.slots import plain_errors
 from pronk.cluster.worker import Worker, naming_node
 from pronk.errors import ModelFileError, OptionError
 from pronk.model.adapters.lora import Adapter, Blend
-from pronk.model.checkpoint import open_checkpoint
+from pronk.model.checkpoint import Checkpoint, open_checkpoint
 from pronk.model.parts import Decoder
 from pronk.model.runner import Batch, Runner, RunnerSpec
 
@@ -57,12 +57,14 @@ def split_layers(sizes: Sequence[int], memories: Sequence[float]) -> list[range]
 class Stage(Worker):
     """The actor of any stage but the last. Ray runs its calls in the order in which they were made."""
 
-    def memory(self, settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
+    def memory(self, source: str | Path, settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
+        with naming_node():  # a missing file is reported before any stage spends minutes loading
+            _open(source, options)
         return _memory(settings, options)
 
     def load(self, source: str | Path, settings: Settings, options: LoadOptions, sizes: list[int]) -> RunnerSpec:
         with naming_node():
-            checkpoint = open_checkpoint(source, revision=options.get("revision"))
+            checkpoint = _open(source, options)
             decoder = prepare_decoder(checkpoint, options, False, options.get("anymoe"))
             if _layer_sizes(decoder) != sizes:
                 raise ModelFileError(f"{source} differs from the last stage's model of that name")
@@ -112,7 +114,8 @@ class PipelineRunner:
         if (topology := topology_of(options)) and any(topology.device_of(each.attention.q) for each in decoder.layers):
             raise OptionError("a topology that names devices cannot go with stages", "topology")
         with plain_errors():
-            rooms = [*ray.get([each.memory.remote(settings, options) for each in earlier]), _memory(settings, options)]
+            asked = [stage.memory.remote(source, settings, options) for stage in earlier]
+            rooms = [*ray.get(asked), _memory(settings, options)]
             sharers, sizes = Counter(node for node, _ in rooms), _layer_sizes(decoder)
             *firsts, last = split_layers(sizes, [n_bytes / (sharers[node] if node else 1) for node, n_bytes in rooms])
             loading = [
@@ -154,6 +157,10 @@ class PipelineRunner:
     def _tell_all(self, method: str, *arguments: object) -> None:
         for stage in self._earlier:
             getattr(stage, method).remote(*arguments)
+
+
+def _open(source: str | Path, options: LoadOptions) -> Checkpoint:
+    return open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
 
 
 def _rows(hidden: bytes, runner: Runner) -> Floats:

@@ -9,6 +9,7 @@ from pronk.api.options import LoadOptions
 from pronk.api.placement import GPU_BACK_ENDS, parse_device
 from pronk.api.runners import settings_from
 from pronk.errors import OptionError
+from pronk.text.templates import BUILT_IN
 
 _PATHS = {
     *("tokenizer", "merge", "topology", "imatrix", "calibration", "template"),
@@ -34,6 +35,8 @@ class Plan:
         if options.get("device_layers") is not None and stages > 1:
             raise OptionError("device_layers cannot go with stages, which place the layers themselves", "device_layers")
         given: dict[str, Any] = {name: anchored(value) if name in _PATHS else value for name, value in options.items()}
+        if isinstance(template := options.get("template"), str) and template in BUILT_IN:
+            given["template"] = template  # the name wins over a file of that name, as in one process
         if given.get("device") in (None, "auto"):
             given["device"] = "cpu"  # a GPU has to be reserved, so it has to be asked for
         return cls(anchored(source), cast(LoadOptions, given), replicas, stages)

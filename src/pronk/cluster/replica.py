@@ -76,6 +76,8 @@ class Replica:
             await (self.call("unload_adapter", name) if source is None else self.call("load_adapter", name, source))
 
     async def answer(self, request: Request, take: Callable[[News], None]) -> None:
+        if self.is_lost.is_set():  # `stop` may have woken the waiting requests already
+            raise WorkerLostError("a worker was lost")
         ticket, news = next(self._tickets), News()
         inbox = self._inboxes[ticket] = asyncio.Queue()
         try:

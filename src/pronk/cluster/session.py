@@ -15,6 +15,7 @@ LOCAL = "local"
 
 _OBJECT_STORE_BYTES = 200 << 20  # it holds only activations in flight; Ray's default is 30% of the machine
 _CONNECT_SECONDS = 5
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
 _IMPATIENT = {  # by default, Ray tries a wrong address for many minutes
     "RAY_NUM_REDIS_GET_RETRIES": "1",
@@ -51,7 +52,7 @@ def loopback_only() -> Iterator[None]:
     """Ray nodes that start inside this listen on loopback, and contact nothing else. `ray.init` has no such option."""
     from unittest.mock import patch
 
-    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)  # keeps out the machine's other users
+    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN  # keeps out the machine's other users
     with (
         patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),

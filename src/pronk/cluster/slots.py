@@ -40,7 +40,9 @@ def reserve(plan: Plan) -> Iterator[list[Slot]]:
     count, gpus = plan.replicas * plan.stages, int(plan.needs_gpu)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU", 0) >= gpus]
-    threads = plan.options.get("threads") or even_share(cores, count)
+    cores_by_card = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
+    share = max(1, min(cores_by_card, default=1)) if gpus else even_share(cores, count)
+    threads = plan.options.get("threads") or share
 
     def shortage() -> ClusterError:
         free, needs = ray.available_resources(), f"{threads} CPUs" + " and a GPU" * gpus
