@@ -9,9 +9,9 @@ from pronk.api.options import LoadOptions
 from pronk.api.placement import Device, place
 from pronk.api.quantizing import planned_formats
 from pronk.api.runners import settings_from
-from pronk.api.weights import change_weights
+from pronk.api.weights import change_weights, checkpoint_of
 from pronk.backends.common.settings import Settings, weight_bytes
-from pronk.model.checkpoint import Checkpoint, open_checkpoint
+from pronk.model.checkpoint import Checkpoint
 from pronk.model.parts import Decoder, Linear, find, rewrite
 from pronk.model.runner import PAGE_SIZE
 from pronk.quant.formats import WeightFormat
@@ -56,7 +56,7 @@ class Description:
 
 
 def describe(source: str | Path, options: LoadOptions) -> Description:
-    checkpoint = open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
+    checkpoint = checkpoint_of(source, options)
     stored = change_weights(checkpoint, options, options.get("anymoe"))
     choices, loaded = planned_formats(stored, options), dict[Tensor, Tensor]()
     for linear, choice in choices.items():

@@ -12,7 +12,7 @@ from pronk.api.model import Model
 from pronk.api.onnx import is_onnx, load_onnx
 from pronk.api.options import LoadOptions, check_options
 from pronk.api.runners import make_runner, settings_from
-from pronk.api.weights import prepare_decoder
+from pronk.api.weights import checkpoint_of, prepare_decoder
 from pronk.backends.common.checks import CANNOT_ADAPT
 from pronk.backends.common.settings import Settings
 from pronk.errors import OptionError, UnsupportedError
@@ -43,7 +43,7 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
 
 def load_onto(make: RunnerMaker, source: str | Path, options: LoadOptions, progress: bool | None) -> Model:
     """`load`, with the runner that `make` builds."""
-    checkpoint = open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
+    checkpoint = checkpoint_of(source, options)
     settings = replace(settings_from(options, checkpoint.decoder.context), origin=origin_of(checkpoint, options))
     with ThreadPoolExecutor(1) as pool:  # weights are packed by native code, which leaves Python free for this
         text = pool.submit(_load_text, checkpoint, options)

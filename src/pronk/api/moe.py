@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from pronk.api.options import WeightOptions
 from pronk.api.runners import settings_from
-from pronk.api.weights import prepare_decoder
+from pronk.api.weights import checkpoint_of, prepare_decoder
 from pronk.backends.common.settings import Settings
 from pronk.backends.cpu.runner import CpuRunner
 from pronk.errors import ContextError, NumericError, OptionError
@@ -22,7 +22,7 @@ from pronk.model.adapters.anymoe import GATE_FILE, chosen_blocks, write_gates
 from pronk.model.adapters.anymoe_config import read_config
 from pronk.model.adapters.fit import Floats
 from pronk.model.adapters.gates import choose_experts, train_gates
-from pronk.model.checkpoint import Checkpoint, open_checkpoint
+from pronk.model.checkpoint import Checkpoint
 from pronk.model.parts import Decoder
 from pronk.model.runner import PAGE_SIZE, Batch, Chunk
 from pronk.text.chat import ChatTemplate
@@ -58,7 +58,7 @@ def train_moe(
     if not moe.dataset:
         raise moe.invalid("[anymoe] needs dataset_csv or dataset_json to train on")
     rows = read_expert_rows(moe.dataset, len(moe.experts) + 1)
-    checkpoint = open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
+    checkpoint = checkpoint_of(source, options)
     layers, prompts = tuple(chosen_blocks(moe, checkpoint.decoder)), _encode(rows, checkpoint)
     settings, folder = settings_from({"threads": options.get("threads")}, checkpoint.decoder.context), Path(moe.gates)
     experts = np.array([row.expert for row in rows])

@@ -5,8 +5,12 @@ from pathlib import Path
 from pronk.api.adapters import check_source, weighted
 from pronk.api.options import WeightOptions
 from pronk.api.quantizing import apply_quantization
-from pronk.model.checkpoint import Checkpoint
+from pronk.model.checkpoint import Checkpoint, open_checkpoint
 from pronk.model.parts import Decoder
+
+
+def checkpoint_of(source: str | Path, options: WeightOptions) -> Checkpoint:
+    return open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
 
 
 def prepare_decoder(

@@ -21,7 +21,7 @@ from pronk.api.options import LoadOptions
 from pronk.api.placement import GPU_BACK_ENDS, gpus, parse_device
 from pronk.api.quantizing import topology_of
 from pronk.api.runners import stage_runner
-from pronk.api.weights import prepare_decoder
+from pronk.api.weights import checkpoint_of, prepare_decoder
 from pronk.backends.common.chain import chained_spec
 from pronk.backends.common.memory import total_memory
 from pronk.backends.common.settings import Settings, weight_bytes
@@ -29,7 +29,6 @@ from pronk.cluster.slots import plain_errors
 from pronk.cluster.worker import Worker, naming_node
 from pronk.errors import ModelFileError, OptionError
 from pronk.model.adapters.lora import Adapter, Blend
-from pronk.model.checkpoint import Checkpoint, open_checkpoint
 from pronk.model.parts import Decoder
 from pronk.model.runner import Batch, Runner, RunnerSpec
 
@@ -59,12 +58,12 @@ class Stage(Worker):
 
     def memory(self, source: str | Path, settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
         with naming_node():  # a missing file is reported before any stage spends minutes loading
-            _open(source, options)
+            checkpoint_of(source, options)
         return _memory(settings, options)
 
     def load(self, source: str | Path, settings: Settings, options: LoadOptions, sizes: list[int]) -> RunnerSpec:
         with naming_node():
-            checkpoint = _open(source, options)
+            checkpoint = checkpoint_of(source, options)
             decoder = prepare_decoder(checkpoint, options, False, options.get("anymoe"))
             if _layer_sizes(decoder) != sizes:
                 raise ModelFileError(f"{source} differs from the last stage's model of that name")
@@ -157,10 +156,6 @@ class PipelineRunner:
     def _tell_all(self, method: str, *arguments: object) -> None:
         for stage in self._earlier:
             getattr(stage, method).remote(*arguments)
-
-
-def _open(source: str | Path, options: LoadOptions) -> Checkpoint:
-    return open_checkpoint(source, revision=options.get("revision"), tokenizer=options.get("tokenizer"))
 
 
 def _rows(hidden: bytes, runner: Runner) -> Floats:
