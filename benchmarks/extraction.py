@@ -87,7 +87,6 @@ class Extractor(BatchedPeer):
     def __init__(self, path, threads, model):
         super().__init__(path, threads=threads, context=CONTEXT, sequences=SEQUENCES)
         self._template, self._tokenizer = model.template, model.tokenizer
-        self._vocab = ll.llama_model_get_vocab(self._model)
         rules = json_schema_to_gbnf(json.dumps(SCHEMA), list(FIELDS))
         self._grammar = ll.llama_sampler_init_grammar(self._vocab, rules.encode(), b"root")
         self._candidates = np.zeros(self.vocab_size, [("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -96,7 +95,8 @@ class Extractor(BatchedPeer):
     def prepare(self, flash_attention, unified):
         """Put the instructions in every slot. A unified cache holds them once; otherwise each slot has a copy."""
         self._params.kv_unified = unified
-        self.reset(flash_attention)
+        self.clear()
+        self.use(flash_attention)
         one, other = (self._template.encode(make_messages(text)) for text in ("A", "B"))
         self._n_shared = next(n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
         self.feed(one[: self._n_shared])

@@ -1,9 +1,10 @@
 """This machine's limits, measured with pronk's own tracer: python -m benchmarks.limits"""
 
-import time
+from statistics import median
 
 import numpy as np
 
+from benchmarks.race import timed
 from pronk.backends.common.memory import reserve
 from pronk.backends.cpu.kernels.primitives import dot_pairs, dot_quads
 from pronk.jit import (
@@ -76,15 +77,15 @@ class Limits:
         return n_items * _TURNS * _SUMS * each / self._seconds(Call(_multiply(kind), [self._data], n_items))
 
     def _seconds(self, call):
-        plan, times = Plan([call]), []
-        for _ in range(3):
-            began = time.perf_counter()
-            self._team.run(plan)
-            times.append(time.perf_counter() - began)
-        return float(np.median(times))
+        plan = Plan([call])
+        return median(timed(self._team.run, plan) for _ in range(3))
+
+
+def describe_machine(threads=None):
+    limits = Limits(threads)
+    peaks = f"{limits.peak('int8') / 1e9:.0f} int8 GOP/s, {limits.peak('float') / 1e9:.0f} GFLOP/s"
+    return f"{current_isa().name}, {limits._team.threads} threads, {peaks}, {limits.bandwidth() / 1e9:.0f} GB/s read"
 
 
 if __name__ == "__main__":
-    limits = Limits(None)
-    print(f"{current_isa().name}: {limits.bandwidth() / 1e9:.0f} GB/s read", end=", ")
-    print(f"{limits.peak('int8') / 1e9:.0f} int8 GOP/s, {limits.peak('float') / 1e9:.0f} GFLOP/s")
+    print(describe_machine())

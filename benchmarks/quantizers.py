@@ -15,6 +15,7 @@ import llama_cpp
 import numpy as np
 
 import pronk
+from benchmarks import peer
 from pronk.backends.reference.importance import measure_importance
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
@@ -111,19 +112,6 @@ def widening(checkpoint):
         print(f"| {formats} | {before:.1%} | {after / before:.3f} |")
 
 
-def llama_cpp_quantize(source, target, mix, importance):
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype, params.nthread = mix.file_type, 1
-    entries = (llama_cpp.llama_model_imatrix_data * (len(importance) + 1))()  # the last, all null, ends the list
-    for entry, ((role, layer, _), values) in zip(entries, importance.items(), strict=False):
-        entry.name = b"token_embd.weight" if layer is None else f"blk.{layer}.{role}.weight".encode()
-        entry.data, entry.size = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), len(values)
-    if importance:
-        params.imatrix = entries
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
-        raise RuntimeError(f"llama.cpp could not make {mix.name}")
-
-
 def pronk_quantize(source, target, mix, importance):
     checkpoint = open_checkpoint(source)
     write_gguf(checkpoint, quantize(checkpoint.decoder, to=mix.name, importance=importance, threads=1), target)
@@ -143,8 +131,6 @@ def fallback_share(decoder, mix, importance):
 
 
 def models(checkpoint, *names):
-    silence = llama_cpp.llama_log_callback(lambda *_: None)
-    llama_cpp.llama_log_set(silence, None)
     names, chunks = names or USUAL_MIXES.split(), passages(checkpoint, "wiki.test.raw", N_PASSAGES, PASSAGE_TOKENS)
     measured = calibrate(checkpoint) if any("+" in name for name in names) else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -158,7 +144,7 @@ def models(checkpoint, *names):
         for name in names:
             mix, importance = find_mix(name.removesuffix("+i")), measured if name.endswith("+i") else {}
             cells, divergences = [name, f"{fallback_share(checkpoint.decoder, mix, importance):.0%}"], []
-            for make in (llama_cpp_quantize, pronk_quantize):
+            for make in (peer.quantize, pronk_quantize):
                 target.unlink()
                 make(source, target, mix, importance)
                 divergences.append(np.vecdot(probabilities, truth - log_probabilities(target, chunks)).mean())

@@ -10,7 +10,7 @@ import time
 import pronk
 from benchmarks.models import model_file
 from benchmarks.peer import BatchedPeer
-from benchmarks.speed import SAMPLING
+from benchmarks.rig import SAMPLING
 from pronk.backends.reference.forward import forward
 from pronk.jit.cores import usable_cores
 from pronk.model.checkpoint import open_checkpoint
