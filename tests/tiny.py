@@ -87,6 +87,12 @@ class TinyModel:
             return self.model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
 
 
+def settings_of(name):
+    """A config.json that leaves the rest to the family's defaults."""
+    model_type, settings = _RECIPES[name]
+    return json.loads(json.dumps({"model_type": model_type} | _COMMON | settings))  # a copy, for others to edit
+
+
 def tiny_model(name, **changes):
     """Made once in a process. `changes` replace settings of its config, such as `hidden_size=256`."""
     return _make(name, json.dumps(changes, sort_keys=True))
@@ -99,14 +105,12 @@ def _make(name, changes):
 
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    model_type, settings = _RECIPES[name]
-    settings = json.loads(json.dumps(_COMMON | settings)) | json.loads(changes)  # a copy, since transformers edits it
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(**settings_of(name) | json.loads(changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    _randomise(model, gain_offset=float(model_type.startswith("gemma")))
+    _randomise(model, gain_offset=float(name.startswith("gemma")))
     path = Path(tempfile.mkdtemp(dir=_home().name)) / name
     model.save_pretrained(path)
-    _write_tokenizer(path)
+    write_tokenizer(path)
     return TinyModel(path, model)
 
 
@@ -128,7 +132,7 @@ def _randomise(model, gain_offset):
             parameter.data = 0.2 * noise + (0 if name.endswith("bias") else 1 - gain_offset)
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     pieces = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())

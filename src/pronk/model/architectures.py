@@ -184,11 +184,15 @@ GEMMA3 = replace(
         **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
     },
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,
-    # Ollama's files keep these two bases under names of their own.
-    gguf_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4},
+    gguf_defaults={
+        **{"attention.sliding_window_pattern": 6, "attention.layer_norm_rms_epsilon": 1e-6},
+        **{"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4},
+    },
     gguf_always_tied=False,
     gguf_27b_layers=62,
 )
 
 ARCHITECTURES = {each.name: each for each in list(globals().values()) if isinstance(each, Architecture)}
-WITH_TEXT_PART = {"gemma3": GEMMA3}  # multimodal checkpoints, whose other parts are left alone
+# Every name that a file may give. Gemma 3 and Mistral Small 3 come with a vision tower, which is left alone.
+BY_MODEL_TYPE = ARCHITECTURES | {"gemma3": GEMMA3, "mistral3": MISTRAL, "ministral": MISTRAL}
+BY_GGUF_NAME = {each.gguf_name: each for each in ARCHITECTURES.values()} | {"llama": LLAMA, "mistral3": MISTRAL}

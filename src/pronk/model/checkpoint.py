@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,19 +14,17 @@ from pronk.formats.llama2c import read_llama2c
 from pronk.formats.safetensors import read_safetensors
 from pronk.formats.sources import Kind, folder_name, identify, locate, parse_hub_id, weights_file
 from pronk.model import config as configs
-from pronk.model import rope
-from pronk.model.architectures import WITH_TEXT_PART, Architecture
+from pronk.model.architectures import Architecture
 from pronk.model.config import Config
 from pronk.model.generation import read_end_ids, read_sampling
 from pronk.model.parts import Decoder
+from pronk.model.quirks import text_weights
 from pronk.model.settings import Settings
 from pronk.model.weights import assemble
-from pronk.quant.tensor import Tensor
 
 if TYPE_CHECKING:
     from pronk.text.tokenizer import Tokenizer
 
-_OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _SPARE_TOKENS = 8  # added tokens with no row, such as small Gemma 3's for images and Code Llama 34B's for infilling
 
 
@@ -79,7 +76,7 @@ def open_checkpoint(
         folder = path if path.is_dir() else path.parent
         metadata = read_object(config_path := folder / "config.json")
         architecture, config = configs.from_hugging_face(metadata, str(config_path))
-        tensors = _text_tensors(read_safetensors(weights_file(path)), metadata["model_type"] in WITH_TEXT_PART)
+        tensors = read_safetensors(weights_file(path))
         whole = Settings(metadata, str(config_path))
         sources = [whole, replace(whole, values=whole.table("text_config"))]
         generation_path = folder / "generation_config.json"
@@ -89,11 +86,10 @@ def open_checkpoint(
         file = read_gguf(path) if kind == "gguf" else read_llama2c(path)
         if not file.tensors:
             raise ModelFileError(f"{path}: holds no weights; it may be only a vocabulary")
-        metadata, name = file.metadata, path.stem
-        architecture, config = configs.from_gguf(metadata, file.tensors, str(path))
-        tensors = {name: tensor for name, tensor in file.tensors.items() if name not in rope.TENSORS}
+        metadata, tensors, name = file.metadata, file.tensors, path.stem
+        architecture, config = configs.from_gguf(metadata, tensors, str(path))
         sources, generation = [], Settings(metadata, str(path), gguf_prefix="")
-    decoder = assemble(architecture, config, tensors, str(path), gguf=kind != "safetensors")
+    decoder = assemble(architecture, config, text_weights(tensors), str(path), gguf=kind != "safetensors")
     return Checkpoint(
         name=str(source) if hub_id else name,
         path=path,
@@ -139,10 +135,3 @@ def _find_tokenizer_bin(checkpoint: Path, vocab_size: int) -> Path:
         if path.is_file():
             return path
     raise ModelFileError(f"{checkpoint}: no tokenizer.bin beside it or in the working directory; name one with -z")
-
-
-def _text_tensors(tensors: dict[str, Tensor], multimodal: bool) -> dict[str, Tensor]:
-    """Under the names that a text-only model gives them, and without the RoPE tables that old files kept."""
-    if multimodal:
-        tensors = {n.replace("language_model.", "", 1): t for n, t in tensors.items() if not _OTHER_MODALITIES.match(n)}
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}

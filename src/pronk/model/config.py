@@ -11,16 +11,17 @@ import numpy as np
 from pronk.errors import UnsupportedError
 from pronk.model import rope as ropes
 from pronk.model.architectures import (
-    ARCHITECTURES,
     ATTENTION,
+    BY_GGUF_NAME,
+    BY_MODEL_TYPE,
     FEED_FORWARD,
     LLAMA,
     MIXTRAL,
     QKV,
-    WITH_TEXT_PART,
     Architecture,
 )
 from pronk.model.parts import Activation
+from pronk.model.quirks import corrected_metadata
 from pronk.model.rope import RopeConfig
 from pronk.model.settings import Key, Settings
 from pronk.quant.tensor import Tensor
@@ -53,6 +54,10 @@ _ROPED = Key("no_rope_layers", "attention.rope_pattern")  # despite its name, 1 
 _RENORMALISE = Key("norm_topk_prob", "expert_weights_norm")
 _SCALE = Key("query_pre_attn_scalar", "attention.scale")  # GGUF's is the factor itself
 _VALUE_SIZE = "attention.value_length"
+_UNSUPPORTED_IN_GGUF = (
+    *("attention.max_alibi_bias", "attention.clamp_kqv", "expert_shared_count", "pooling_type"),
+    *("attention.temperature_scale", "rope.scaling_beta"),  # Ministral 3's, as llama.cpp and Ollama name it
+)
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), Activation.SILU),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Activation.GELU_TANH),
@@ -188,15 +193,15 @@ def llama_cpp_scale(architecture: Architecture, config: Config) -> float:
 
 def _hugging_face_settings(raw: Mapping[str, Any], where: str) -> tuple[Architecture, Settings]:
     settings = Settings(raw, where)
-    name = settings.positive("model_type", str)
-    architecture = _find(ARCHITECTURES | WITH_TEXT_PART, name, where)
+    own = {**raw, **settings.table("text_config")}
+    for part in (raw, own):  # a multimodal model and its text part must both be known
+        architecture = _find(BY_MODEL_TYPE, Settings(part, where).positive("model_type", str), where)
     if method := settings.table("quantization_config") or settings.table("quantization"):
         quantizer = method.get("quant_method", "mlx" if "group_size" in method else "bitsandbytes")
         raise UnsupportedError(f"{where}: weights quantized by {quantizer!r} are not supported; use floats or a GGUF")
     for head in settings.items("architectures", str):
         if not head.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise settings.unsupported(f"the class {head!r}, which does not generate text,")
-    own = {**raw, **settings.table("text_config")} if name in WITH_TEXT_PART else raw
     renamed = {"num_local_experts": own["num_experts"]} if "num_experts" in own else {}
     settings = Settings({_RMS_EPS.hf: 1e-6, **architecture.defaults, **own, **renamed}, where)
     settings.refuse_unless("use_bidirectional_attention", False)
@@ -209,13 +214,14 @@ def _hugging_face_settings(raw: Mapping[str, Any], where: str) -> tuple[Architec
 def _gguf_settings(metadata: Mapping[str, Any], where: str) -> tuple[Architecture, Settings]:
     general = Settings(metadata, where)
     general.refuse_unless("general.type", "model")
+    general.refuse_unless("prism.hadamard.version")  # the weights are rotated
     name = general.positive("general.architecture", str)
-    architecture = _find({each.gguf_name: each for each in ARCHITECTURES.values()} | {"llama": LLAMA}, name, where)
+    architecture = _find(BY_GGUF_NAME, name, where)
     defaults = {f"{name}.{key}": value for key, value in architecture.gguf_defaults.items()}
-    settings = Settings({**defaults, **metadata}, where, f"{name}.")
+    settings = Settings(defaults | corrected_metadata(metadata), where, f"{name}.")
     settings.refuse_unless("attention.causal", True)
     settings.refuse_unless("expert_gating_func", 0, 1)  # unset, or softmax
-    for key in ("attention.max_alibi_bias", "attention.clamp_kqv", "expert_shared_count", "pooling_type"):
+    for key in _UNSUPPORTED_IN_GGUF:
         settings.refuse_unless(key, 0)
     has_experts = settings.get(_FEATURES["n_experts"][0], int)
     return MIXTRAL if architecture is LLAMA and has_experts else architecture, settings

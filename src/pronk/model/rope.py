@@ -81,7 +81,8 @@ def from_hugging_face(settings: Settings, head_size: int, context: int) -> RopeC
     rope = _yarn(settings, rope, factor, original)
     if (mscale := settings.get("mscale", float)) and (all_dim := settings.get("mscale_all_dim", float)):
         rope = replace(rope, magnitude=_yarn_magnitude(factor, mscale) / _yarn_magnitude(factor, all_dim))
-    return replace(rope, magnitude=settings.positive(_MAGNITUDE, float, rope.magnitude))
+    own = rope.magnitude * settings.positive("attn_factor", float, 1.0)  # vLLM's key, in DeepSeek-R1-0528-Qwen3-8B
+    return replace(rope, magnitude=settings.positive(_MAGNITUDE, float, own))
 
 
 def from_gguf(settings: Settings, tensors: Mapping[str, Tensor], head_size: int, context: int) -> RopeConfig:
@@ -94,6 +95,10 @@ def from_gguf(settings: Settings, tensors: Mapping[str, Tensor], head_size: int,
     factor = settings.get(_FACTOR, float) or settings.positive("rope.scale_linear", float, 1.0)
     if settings.raw(_TYPE) == "yarn":
         rope = _yarn(settings, rope, factor, original)
+        # llama.cpp's converter puts two settings here: attention_factor, which is a magnitude and so above 1,
+        # and attn_factor, which lessens YaRN's own.
+        stated = settings.positive("rope.scaling.yarn_attn_factor", float, 1.0)
+        rope = replace(rope, magnitude=stated if stated > 1 else stated * rope.magnitude)
     elif settings.raw(_TYPE) != "none":
         rope = replace(rope, factor=factor)
 

@@ -122,8 +122,7 @@ class _Assembler:
         name, (n_rows, n_columns) = self._name(role, layer, expert), self.shapes[role]
         module = self._module(role, layer, expert)
         if self.gguf and expert is not None:
-            stack = self._take(f"{name}_exps.weight", (self.config.n_experts or 0, n_rows, n_columns))
-            return Linear(role, layer, module, stack.slice_rows(expert * n_rows, n_rows), expert=expert)
+            return Linear(role, layer, module, self._gguf_expert(name, expert, n_rows, n_columns), expert=expert)
         siblings = QKV if role in QKV else FEED_FORWARD if role in FEED_FORWARD else (role,)
         fused = [r for r in siblings if r in self.architecture.modules and self._name(r, layer, expert) == name]
         heights = [self.shapes[each][0] for each in fused]
@@ -134,6 +133,12 @@ class _Assembler:
             weight = weight.slice_rows(first, n_rows)
             bias = bias and Tensor.from_floats(bias.name, bias.to_floats()[first : first + n_rows])
         return Linear(role, layer, module, weight, bias, expert)
+
+    def _gguf_expert(self, name: str, expert: int, n_rows: int, n_columns: int) -> Tensor:
+        if f"{name}.0.weight" in self.tensors:  # early Mixtral files do not stack them
+            return self._take(f"{name}.{expert}.weight", (n_rows, n_columns))
+        stack = self._take(f"{name}_exps.weight", (self.config.n_experts or 0, n_rows, n_columns))
+        return stack.slice_rows(expert * n_rows, n_rows)
 
     def _norm_if(self, role: str, layer: int, width: int) -> Norm | None:
         return self._norm(role, layer, width) if role in self.architecture.modules else None
