@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Objects: TypeAlias = Sequence[Mapping[str, Any]]
 
-_OWN_VARIABLES = {"self", "messages", "tools", "continue_final"}
+_OWN_VARIABLES = {"self", "messages", "tools", "continue_final", "token_limit"}
 
 
 class ChatOptions(Options, total=False):
@@ -54,9 +54,14 @@ class Reply(Completion):
 
 
 class Turn:
-    """One turn of a conversation: the request to submit, and the way to read each of its samples."""
+    """One turn of a conversation: the request to submit, and the way to read each of its samples.
 
-    def __init__(self, template: ChatTemplate | None, messages: str | Objects, options: ChatOptions) -> None:
+    Messages that are far longer than a context of `limit` tokens are refused without being encoded to their end.
+    """
+
+    def __init__(
+        self, template: ChatTemplate | None, messages: str | Objects, options: ChatOptions, limit: int | None = None
+    ) -> None:
         if template is None:
             cause = "the model has no chat template; load it with one: a file, llama2, chatml or alpaca"
             raise OptionError(cause, "messages")
@@ -73,6 +78,7 @@ class Turn:
             [{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
             tools=self._tools,
             continue_final=bool(rest.pop("continue_final", None)),
+            token_limit=limit,
             **variables,
         )
         self._answer = rest.get("constraint")
@@ -142,6 +148,7 @@ class ChatMethods(ABC):
     """The part of `Model` that converses."""
 
     template: ChatTemplate | None
+    context: int
 
     @abstractmethod
     def submit(self, request: Request) -> Handle: ...
@@ -153,7 +160,7 @@ class ChatMethods(ABC):
 
     def stream_chat(self, messages: str | Objects, **options: Unpack[ChatOptions]) -> ChatStream:
         """`chat`, piece by piece."""
-        turn = Turn(self.template, messages, options)
+        turn = Turn(self.template, messages, options, self.context)
         return ChatStream(turn, self.submit(turn.request))
 
     async def achat(self, messages: str | Objects, **options: Unpack[ChatOptions]) -> Reply:

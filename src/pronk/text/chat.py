@@ -98,9 +98,13 @@ class ChatTemplate:
         tools: Objects | None = None,
         add_generation_prompt: bool = True,
         continue_final: bool = False,
+        token_limit: int | None = None,
         **variables: Any,
     ) -> list[int]:
-        """The prompt as ids. Only the template's own text can spell a special token."""
+        """The prompt as ids. Only the template's own text can spell a special token.
+
+        `token_limit` is the tokenizer's `limit`.
+        """
         variables["add_generation_prompt"] = add_generation_prompt
         # A wedge breaks up each such spelling in the input until the template's special tokens have been found.
         wedge = _nonce()
@@ -112,7 +116,8 @@ class ChatTemplate:
             raise OptionError("the messages or tools are nested too deeply", "messages") from None
         tokenizer = self.tokenizer
         parts = tokenizer.split(self._render(turns, functions, continue_final, variables))
-        ids = tokenizer.encode_parts((p.replace(wedge, "") if isinstance(p, str) else p for p in parts), self._prefix)
+        whole = (part.replace(wedge, "") if isinstance(part, str) else part for part in parts)
+        ids = tokenizer.encode_parts(whole, self._prefix, token_limit)
         if tokenizer.adds_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
             ids.insert(0, tokenizer.bos_id)
         return ids

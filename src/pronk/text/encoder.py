@@ -4,16 +4,20 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import cached_property
+from itertools import accumulate
+from math import inf
 
 import tokenizers
 
-from pronk.errors import ModelFileError
+from pronk.errors import ModelFileError, OptionError
 from pronk.text.vocabulary import NORMAL, SPACE, USER_DEFINED, Spec, Vocabulary
 
-_CHUNK_CHARACTERS = 1024
-_LONG_CHUNK_CHARACTERS = 16 * _CHUNK_CHARACTERS
-_WORD_END = re.compile("[a-z] ")
+_CHUNK_CHARACTERS = 4096
+_LONG_CHUNK_CHARACTERS = 8 * _CHUNK_CHARACTERS
+_WORD_END = re.compile(r"[^\W_][^\w']")  # in any script
+_CUT_CONTEXT = 24  # characters on each side by which a cut is tried
 _LOOKUPS_PER_PIECE = 16  # a model of the whole vocabulary costs about this many dictionary look-ups a piece
 _LOOKUPS_PER_MODEL = 2000  # and the smallest model about this many in all
 
@@ -25,14 +29,6 @@ def pipeline(normalizer: Spec | None, pre_tokenizer: Spec | None) -> tokenizers.
     model = {"type": "BPE", "vocab": {}, "merges": []}
     spec = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model}
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
-
-
-def _encode_chunk(tokenizer: tokenizers.Tokenizer, chunk: str) -> list[int]:
-    if len(chunk) <= _LONG_CHUNK_CHARACTERS:
-        return list(tokenizer.encode(chunk).ids)
-    # `encode` holds the GIL, and so would freeze every stream. The batch form does not, but it starts threads.
-    with _long_chunk_lock:
-        return list(tokenizer.encode_batch([chunk])[0].ids)
 
 
 class Encoder:
@@ -52,15 +48,53 @@ class Encoder:
         except Exception as error:  # the library raises nothing narrower
             raise ModelFileError(f"{vocabulary.name}: the rule for splitting text is damaged: {error}") from None
 
-    def encode(self, text: str) -> list[int]:
-        if not self._vocabulary.byte_level:
-            text = text.replace(" ", SPACE)
+    def encode(self, text: str, most: float = inf) -> list[int] | None:
+        """The ids of `text`. May give None instead, without reading on, if they come to about `most` or more."""
+        try:
+            return self._encode(text if self._vocabulary.byte_level else text.replace(" ", SPACE), most)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # how its regex gives up; the class cannot be imported
+                raise
+            raise OptionError(f"{self._vocabulary.name} cannot split this text: {error}", "prompt") from None
+
+    def _encode(self, text: str, most: float) -> list[int] | None:
         with self._lock:
             if (pieces := self._pieces_in(text)) is not None:
                 self._pipeline.model = self._model(pieces, self._merges_into(pieces))
                 return list(self._pipeline.encode(text).ids)
-            whole = self.complete
-        return [token for chunk in self._chunks(text) for token in _encode_chunk(whole, chunk)]
+            self.complete  # noqa: B018 (built once, under the lock)
+        ids: list[int] = []
+        for chunk in self._chunks(text):
+            is_long = len(chunk) > _LONG_CHUNK_CHARACTERS
+            if len(ids) > most or (is_long and self._outnumbers(chunk, most - len(ids))):
+                return None
+            with _long_chunk_lock if is_long else nullcontext():
+                ids += self._encode_chunk(chunk)
+        return ids
+
+    def _encode_chunk(self, chunk: str) -> list[int]:
+        # Unlike `encode`, this works out no offsets, and lets go of the GIL, so that streams do not freeze.
+        ids: list[int] = self.complete.encode_batch_fast([chunk])[0].ids
+        return ids
+
+    def _chunks(self, text: str) -> Iterator[str]:
+        """Cut where a word ends and the ids around it stay the same, since the library is slow on a long text."""
+        start, earliest = 0, _CHUNK_CHARACTERS
+        while word_end := _WORD_END.search(text, earliest):
+            cut = word_end.start() + 1
+            before, after = text[cut - _CUT_CONTEXT : cut], text[cut : cut + _CUT_CONTEXT]
+            if self._encode_chunk(before) + self._encode_chunk(after) == self._encode_chunk(before + after):
+                yield text[start:cut]
+                start, earliest = cut, cut + _CHUNK_CHARACTERS
+            else:
+                earliest = cut + 8 * _CUT_CONTEXT
+        yield text[start:]
+
+    def _outnumbers(self, word: str, most: float) -> bool:
+        """Count the ids of an endless word in slices, which is off by a few for each."""
+        size = _LONG_CHUNK_CHARACTERS
+        counts = (len(self._encode_chunk(word[start : start + size])) for start in range(0, len(word), size))
+        return most < inf and any(count > most for count in accumulate(counts))
 
     def _pieces_in(self, text: str) -> dict[str, int] | None:
         """The part of the vocabulary that `text` could use, or None once looking for it no longer pays."""
@@ -117,16 +151,6 @@ class Encoder:
                 options |= {"unk_token": self._unknown, "fuse_unk": True}
         return tokenizers.models.BPE(pieces, merges, **options)
 
-    def _chunks(self, text: str) -> Iterator[str]:
-        """Cut between words, so that time and memory stay linear where nothing else splits the text."""
-        start = 0
-        if len(text) > _CHUNK_CHARACTERS and not self._has_phrases:
-            spaced = text.replace(SPACE, " ") if not self._vocabulary.byte_level else text
-            while match := _WORD_END.search(spaced, start + _CHUNK_CHARACTERS):
-                yield text[start : match.start() + 1]
-                start = match.start() + 1
-        yield text[start:]
-
     @cached_property
     def complete(self) -> tokenizers.Tokenizer:
         self._budget = -1  # no model of a part may replace this one
@@ -144,11 +168,6 @@ class Encoder:
     @cached_property
     def _longest(self) -> int:
         return max(map(len, self._ids))
-
-    @cached_property
-    def _has_phrases(self) -> bool:
-        space = "Ġ" if self._vocabulary.byte_level else SPACE
-        return re.search(f"[a-z]{space}", "\0".join(self._ids)) is not None
 
     @cached_property
     def _unknown(self) -> str:

@@ -45,7 +45,7 @@ _DEEPSEEK = (
     r"[\r\n]",
     r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
     "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
-    r"\s+\z",
+    r"(?<!\s)\s++\z",  # without the guards, a run of spaces takes quadratic time
     _CJK,
     r"\p{N}+",
 )

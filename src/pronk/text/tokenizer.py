@@ -3,8 +3,10 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from math import inf
 
-from pronk.errors import ModelFileError, OptionError
+from pronk.errors import ContextError, ModelFileError, OptionError
 from pronk.text.encoder import Encoder
 from pronk.text.vocabulary import BYTE, CONTROL, NORMAL, SPACE, UNKNOWN, USER_DEFINED, Prefix, Vocabulary, piece_bytes
 
@@ -17,6 +19,7 @@ _END_SPELLINGS = (
 _END_SPELLINGS_IF_SPECIAL = ("</s>", "<eos>", "[EOS]")  # in Qwen and Gemma, </s> is HTML
 _MARKER = re.compile(r"<[|｜].+[|｜]>|<start_of_turn>")  # DeepSeek's turn markers, for one, are not flagged as special
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_COUNTED_EXCESS = 16_384  # a prompt that is over its limit by less is encoded whole, so that its length can be told
 
 
 class Spellings:
@@ -81,11 +84,16 @@ class Tokenizer:
         for token in self.special_ids - {roles.get("unk")}:
             ordinary.pop(pieces[token], None)
         self.encoder = Encoder(vocabulary, ordinary or self._ids)
-        self._texts: dict[int, str] = {}  # the ordinary tokens seen so far that are whole characters
+        self._bytes_of = cache(partial(piece_bytes, vocabulary))
 
-    def encode(self, text: str, *, bos: bool = False, special: bool = True) -> list[int]:
-        """The ids of `text`. With `special=False`, spellings of special tokens stay text."""
-        ids = self.encode_parts(self.split(text, special=special))
+    def encode(self, text: str, *, bos: bool = False, special: bool = True, limit: int | None = None) -> list[int]:
+        """The ids of `text`. With `special=False`, spellings of special tokens stay text.
+
+        A text that is far longer than a context of `limit` tokens raises ContextError without being read to its end.
+        """
+        if not isinstance(text, str):
+            raise OptionError(f"the text to encode must be a string, not {type(text).__name__}", "text")
+        ids = self.encode_parts(self.split(text, special=special), limit=limit)
         return [self.bos_id, *ids] if bos and self.bos_id is not None else ids
 
     def split(self, text: str, *, special: bool = True) -> Iterator[str | int]:
@@ -102,30 +110,47 @@ class Tokenizer:
                 start += 1
         yield text[start:]
 
-    def encode_parts(self, parts: Iterable[str | int], prefix: Prefix | None = None) -> list[int]:
+    def encode_parts(
+        self, parts: Iterable[str | int], prefix: Prefix | None = None, limit: int | None = None
+    ) -> list[int]:
         """Join ids and plain text. `prefix` overrides where a vocabulary that has a dummy space puts it."""
         if prefix is None or self.vocabulary.prefix is Prefix.NEVER:
             prefix = self.vocabulary.prefix
+        most = inf if limit is None else limit + _COUNTED_EXCESS
         ids: list[int] = []
-        for part in parts:
+        for part in (part for part in parts if part != ""):
             if isinstance(part, int):
-                ids.append(part)
-            elif part:
-                if not part.isascii() and (half := _SURROGATE.search(part)):
-                    raise OptionError(f"the text is not valid Unicode: it holds the lone surrogate {half[0]!a}")
+                more: list[int] | None = [part]
+            elif not part.isascii() and (half := _SURROGATE.search(part)):
+                raise OptionError(f"the text is not valid Unicode: it holds the lone surrogate {half[0]!a}")
+            else:
                 due = prefix is Prefix.ALWAYS or (prefix is Prefix.FIRST and not ids)
                 spaced = part[0] in (" ", SPACE) and not self.vocabulary.doubles_space
-                ids += self.encoder.encode(" " + part if due and not spaced else part)
+                more = self.encoder.encode(" " + part if due and not spaced else part, most - len(ids))
+            if more is None or len(ids) > most:
+                raise ContextError(f"the prompt has far more tokens than the context of {limit:,}", "prompt")
+            ids += more
         return ids
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Special tokens are left out unless `special` is set."""
-        stream = self.stream(())
-        return "".join([stream.push(self._checked(token), special) for token in ids]) + stream.flush()
+        tokens = list(ids)
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            self._checked(token)
+        pieces = list(map(self._bytes_of, tokens))
+        if not self.special_ids.isdisjoint(tokens):
+            for at, token in enumerate(tokens):
+                if token in self.special_ids:
+                    pieces[at] = pieces[at] if special else b""
+                elif at and tokens[at - 1] == self.bos_id:
+                    pieces[at] = self._first_bytes(token)
+        if tokens and tokens[0] not in self.special_ids:
+            pieces[0] = self._first_bytes(tokens[0])
+        return b"".join(pieces).decode(errors="replace")
 
     def stream(self, after: Sequence[int] = (), verbatim: bool = False) -> "StreamDecoder":
         """A decoder for the tokens that follow `after`. If `verbatim`, a dummy space at the start is kept."""
-        stream = StreamDecoder(self, self._texts, verbatim)
+        stream = StreamDecoder(self, verbatim)
         for token in after[-3:]:  # enough to hold an unfinished character
             stream.push(token)
         return stream
@@ -142,6 +167,11 @@ class Tokenizer:
         """The tokens of those spellings that the vocabulary has."""
         return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
 
+    def _first_bytes(self, token: int) -> bytes:
+        """The bytes of a token that starts a text or follows BOS, and so may hold the dummy space."""
+        may_hold = self.vocabulary.prefix is not Prefix.NEVER and self.vocabulary.kinds[token] != BYTE
+        return self._bytes_of(token).removeprefix(b" " if may_hold else b"")
+
     def _checked(self, token: int) -> int:
         if not 0 <= token < self.vocab_size:
             raise OptionError(f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})")
@@ -151,29 +181,21 @@ class Tokenizer:
 class StreamDecoder:
     """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, texts: dict[int, str], verbatim: bool) -> None:
-        self._tokenizer = tokenizer
-        self._texts = texts
+    def __init__(self, tokenizer: Tokenizer, verbatim: bool) -> None:
+        self._tokenizer, self._verbatim = tokenizer, verbatim
         self._pending = b""
-        self._has_dummy_space = tokenizer.vocabulary.prefix is not Prefix.NEVER and not verbatim
-        self._at_start = self._has_dummy_space
+        self._at_start = True
 
     def push(self, token: int, special: bool = False) -> str:
         """The text that `token` completes. A special token shows only if `special` is set."""
-        text = self._texts.get(token)
-        if text is not None and not self._pending and not self._at_start:
-            return text
         tokenizer = self._tokenizer
         if not 0 <= token < tokenizer.vocab_size:  # models pad their embedding past the vocabulary
             return ""
-        data = tokenizer.token_bytes(token)
-        at_start, self._at_start = self._at_start, self._has_dummy_space and token == tokenizer.bos_id
+        at_start, self._at_start = self._at_start, token == tokenizer.bos_id
         if token in tokenizer.special_ids:
-            return self.flush() + data.decode() if special else ""
-        if "\ufffd" not in (text := data.decode(errors="replace")):
-            self._texts[token] = text
-        if at_start and tokenizer.vocabulary.kinds[token] != BYTE:
-            data = data.removeprefix(b" ")
+            data = tokenizer._bytes_of(token) if special else b""
+        else:
+            data = tokenizer._first_bytes(token) if at_start and not self._verbatim else tokenizer._bytes_of(token)
         data = self._pending + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._pending = data[used:]

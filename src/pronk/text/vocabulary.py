@@ -1,5 +1,6 @@
 """What every tokenizer file is read into."""
 
+import codecs
 import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -51,7 +52,7 @@ def _byte_alphabet() -> str:
     return "".join(chr(byte if byte in visible else next(stand_ins)) for byte in range(256))
 
 
-_BYTE_OF = {character: byte for byte, character in enumerate(_byte_alphabet())}
+_BYTE_OF = codecs.charmap_build(_byte_alphabet())
 
 
 def piece_bytes(vocabulary: Vocabulary, token: int) -> bytes:
@@ -65,7 +66,7 @@ def piece_bytes(vocabulary: Vocabulary, token: int) -> bytes:
         return (piece if kind == CONTROL else piece.replace(SPACE, " ")).encode()
     if kind == NORMAL:
         try:
-            return bytes(map(_BYTE_OF.__getitem__, piece))
-        except KeyError:  # an added token that its file calls normal
+            return codecs.charmap_encode(piece, "strict", _BYTE_OF)[0]
+        except UnicodeEncodeError:  # an added token that its file calls normal
             pass
     return piece.encode()

@@ -22,6 +22,12 @@ class Matcher:
         self._parser.unsafe_compute_mask_ptr(address, self._mask_bytes)
         self._check()
 
+    def allows(self, token: int) -> bool:
+        """Whether the mask would allow `token`, at a fraction of its cost. Only for a place where none is forced."""
+        allowed = self._parser.validate_tokens([token]) == 1
+        self._check()
+        return allowed
+
     def consume(self, token: int) -> None:
         """Advance past a token that the mask allows."""
         self._parser.consume_token(token)
