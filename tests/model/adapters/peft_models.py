@@ -1,4 +1,4 @@
-"""Adapters and X-LoRAs made by PEFT on the tiny models, with weights far from zero."""
+"""Adapters, X-LoRAs and AnyMoEs on the tiny models, with weights far from zero, and PEFT's version of each."""
 
 import copy
 import json
@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from tests.tiny import TinyModel, tiny_model
 
@@ -37,7 +38,8 @@ def _saved(model):
 
 def lora(family, seed=1, **settings):
     """Shared between tests, like `tiny_model`. `settings` are those of PEFT's LoraConfig."""
-    return _lora(family, seed, json.dumps({"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **settings}))
+    targets = ["q_proj", "v_proj", "o_proj"] if family in ("mixtral", "qwen3_moe") else "all-linear"
+    return _lora(family, seed, json.dumps({"r": 4, "lora_alpha": 6, "target_modules": targets, **settings}))
 
 
 @cache
@@ -85,3 +87,53 @@ def _xlora(family, settings):
         model = peft.get_peft_model(base, config)
         _randomise(model, "internal_xlora_classifier", 0)
         return _saved(model)
+
+
+def experts_of(family):
+    targets = {"starcoder2": ["c_fc", "c_proj"], "phi3": ["gate_up_proj"]}.get(
+        family, ["gate_proj", "up_proj", "down_proj"]
+    )
+    return [lora(family, seed=seed, target_modules=targets) for seed in (1, 2)]
+
+
+def write_config(folder, family, experts, kind="lora_adapter", top="", more=""):
+    (folder / "moe.toml").write_text(
+        f"[model]\nmodel_id = {json.dumps(str(tiny_model(family).path))}\n"
+        f"[anymoe]\nmodel_ids = {json.dumps([str(path) for path in experts])}\n{top}\n"
+        f"[anymoe.config]\ngate_model_id = 'gates'\n{f'expert_type = {kind!r}' if kind else ''}\n{more}"
+    )
+    return folder / "moe.toml"
+
+
+def write_gates(folder, n_experts, forced=None, n_layers=2):
+    rng, tensors = np.random.default_rng(0), {}
+    for layer in range(n_layers):
+        tensors[f"moe_gate.{layer}.weight"] = rng.standard_normal((n_experts, 64), np.float32)
+        tensors[f"moe_gate.{layer}.bias"] = np.float32(1e4) * (np.arange(n_experts) == forced)
+    (folder / "gates").mkdir(exist_ok=True)
+    save_file(tensors, folder / "gates" / "gate.safetensors")
+    return tensors
+
+
+@cache
+def anymoe(family):
+    """Of the base and two adapters, under random gates. Its path is the config; `model.chosen` has the experts used."""
+    import torch
+
+    model, experts = copy.deepcopy(tiny_model(family).model), experts_of(family)
+    folder, model.chosen = Path(tempfile.mkdtemp(dir=_home().name)), set()
+    gates = write_gates(folder, 3, n_layers=len(model.model.layers))
+
+    def mix(layer):
+        def hook(module, inputs, own):
+            weight, bias = (torch.tensor(gates[f"moe_gate.{layer}.{name}"]) for name in ("weight", "bias"))
+            choices = (inputs[0][0] @ weight.T + bias).cumsum(0).argmax(-1)
+            model.chosen.update(choices.tolist())
+            outputs = torch.cat([own, *(each.model.model.model.layers[layer].mlp(*inputs) for each in experts)])
+            return outputs[choices, torch.arange(len(choices))][None]
+
+        return hook
+
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp.register_forward_hook(mix(number))
+    return TinyModel(write_config(folder, family, [expert.path for expert in experts]), model)

@@ -2,46 +2,20 @@
 
 import copy
 import csv
-import json
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import pronk
 from pronk.api.moe import train_moe
 from pronk.cli import main
 from pronk.errors import ModelFileError, UnsupportedError
 from pronk.model.adapters.anymoe_config import read_config
-from tests.model.adapters.peft_models import TOKENS, lora
+from tests.model.adapters.peft_models import TOKENS, anymoe, experts_of, lora, write_config, write_gates
 from tests.shared import data
 from tests.tiny import TinyModel, tiny_model
-
-TARGETS = {"llama": ["gate_proj", "up_proj", "down_proj"], "starcoder2": ["c_fc", "c_proj"], "phi3": ["gate_up_proj"]}
-
-
-def experts_of(family):
-    return [lora(family, seed=seed, target_modules=TARGETS[family]) for seed in (1, 2)]
-
-
-def write_config(folder, family, experts, kind="lora_adapter", top="", more=""):
-    (folder / "moe.toml").write_text(
-        f"[model]\nmodel_id = {json.dumps(str(tiny_model(family).path))}\n"
-        f"[anymoe]\nmodel_ids = {json.dumps([str(path) for path in experts])}\n{top}\n"
-        f"[anymoe.config]\ngate_model_id = 'gates'\n{f'expert_type = {kind!r}' if kind else ''}\n{more}"
-    )
-    return folder / "moe.toml"
-
-
-def write_gates(folder, n_experts, forced=None):
-    rng, tensors = np.random.default_rng(0), {}
-    for layer in range(2):
-        tensors[f"moe_gate.{layer}.weight"] = rng.standard_normal((n_experts, 64), np.float32)
-        tensors[f"moe_gate.{layer}.bias"] = np.float32(1e4) * (np.arange(n_experts) == forced)
-    (folder / "gates").mkdir(exist_ok=True)
-    save_file(tensors, folder / "gates" / "gate.safetensors")
-    return tensors
 
 
 @pytest.mark.parametrize("quantize", [None, "q4_0"])
@@ -53,7 +27,7 @@ def test_identical_experts_are_the_base(tmp_path, family, quantize):
     assert_array_equal(mixture.logits(TOKENS), pronk.load(base, quantize=quantize).logits(TOKENS))
 
 
-@pytest.mark.parametrize("family", TARGETS)
+@pytest.mark.parametrize("family", ["llama", "starcoder2", "phi3"])
 def test_a_forced_gate_is_its_expert(tmp_path, family):
     base, experts = tiny_model(family), experts_of(family)
     config = write_config(tmp_path, family, [expert.path for expert in experts])
@@ -96,29 +70,12 @@ def test_the_config_may_narrow_and_rescale_an_adapter(tmp_path):
     )
 
 
-def test_each_token_goes_by_the_mean_so_far_whatever_the_cache_or_batch(tmp_path):
-    import torch
-
-    base, experts, gates = tiny_model("llama"), experts_of("llama"), write_gates(tmp_path, 3)
-    theirs, chosen = copy.deepcopy(base.model), set()
-
-    def mix(layer):
-        def hook(module, inputs, own):
-            weight, bias = (torch.tensor(gates[f"moe_gate.{layer}.{name}"]) for name in ("weight", "bias"))
-            choices = (inputs[0][0] @ weight.T + bias).cumsum(0).argmax(-1)
-            chosen.update(choices.tolist())
-            outputs = torch.cat([own, *(each.model.model.model.layers[layer].mlp(*inputs) for each in experts)])
-            return outputs[choices, torch.arange(len(choices))][None]
-
-        return hook
-
-    for layer in range(2):
-        theirs.model.layers[layer].mlp.register_forward_hook(mix(layer))
-    config = write_config(tmp_path, "llama", [expert.path for expert in experts])
-    model, greedy = pronk.load(base.path, anymoe=config), {"max_tokens": 30, "temperature": 0, "logprobs": 0}
-    assert_allclose(model.logits(TOKENS), TinyModel(None, theirs).logits(TOKENS), atol=1e-3)
-    assert len(chosen) > 1
-    cold = pronk.load(base.path, anymoe=config, speculate=False, threads=1).generate(TOKENS, **greedy)
+def test_each_token_goes_by_the_mean_so_far_whatever_the_cache_or_batch():
+    base, theirs = tiny_model("llama"), anymoe("llama")
+    model, greedy = pronk.load(base.path, anymoe=theirs.path), {"max_tokens": 30, "temperature": 0, "logprobs": 0}
+    assert_allclose(model.logits(TOKENS), theirs.logits(TOKENS), atol=1e-3)
+    assert len(theirs.model.chosen) > 1
+    cold = pronk.load(base.path, anymoe=theirs.path, speculate=False, threads=1).generate(TOKENS, **greedy)
     _, warm = model.generate_many([TOKENS[5:], TOKENS], **greedy)
     assert warm.n_cached_tokens == 64
     assert warm.logprobs == cold.logprobs
