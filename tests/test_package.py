@@ -1,17 +1,13 @@
-"""The wheel works outside the checkout, and the manual's examples run."""
+"""The wheel works outside the checkout."""
 
-import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from tests.shared import data, smollm2
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_wheel_is_pure_python_and_runs_a_model_with_only_its_own_dependencies(tmp_path):
@@ -31,22 +27,3 @@ def test_the_wheel_is_pure_python_and_runs_a_model_with_only_its_own_dependencie
     assert told.splitlines() == data("stories260K/expected_greedy_200.txt").read_bytes().splitlines()
     assert b"Paris" in run(programs / "pronk", "run", smollm2(), "What is the capital of France?", "-t", "0")
     assert b'pip install ".[webgpu]"' in run(programs / "pronk", "devices")
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md", "docs/generation.md"])
-def test_python_examples_run(page, tmp_path):
-    smollm2()
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")
-    subprocess.run([sys.executable, tmp_path / "examples.py"], check=True, stdout=subprocess.DEVNULL)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -35,3 +35,7 @@ class DeviceMemoryError(DeviceError):
 
 class NumericError(Error):
     """The model computed NaN or infinity."""
+
+
+class CancelledError(Error):
+    """The request was cancelled, or its model closed, before it finished."""

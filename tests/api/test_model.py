@@ -8,9 +8,11 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
+import tokenizers
 from numpy.testing import assert_allclose
 
 import pronk
+from pronk.api.perplexity import measure_quality
 from pronk.engine.request import Request
 from pronk.errors import ContextError, NumericError, OptionError
 from pronk.jit import current_isa
@@ -123,6 +125,8 @@ def test_the_context_is_never_cut_silently():
         {"logprobs": 101},
         {"constraint": "[a-z]+"},
         {"logits_function": 3},
+        {"ignore_eos": "no"},
+        {"cache_salt": 3},
         {"temprature": 1},
     ],
     ids=str,
@@ -142,6 +146,62 @@ def test_a_wrong_option_is_named(stories, wrong):
 def test_a_wrong_load_option_is_named(wrong):
     with pytest.raises(OptionError, match=next(iter(wrong))):
         pronk.load(data("stories260K/stories260K.bin"), **wrong)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: pronk.load(None),
+        lambda model: pronk.load("any", speculate="no"),
+        lambda model: pronk.load("any", revision=3),
+        lambda model: pronk.load_tokenizer(3),
+        lambda model: model.submit("Once"),
+        lambda model: model.submit(Request("Once", None)),
+        lambda model: model.submit(Request("Once", show_special=1)),
+        lambda model: model.submit(Request("Once", resume=([5], 1))),
+        lambda model: model.submit(Request("Once", resume=pronk.Resume([5], "x"))),
+        lambda model: model.submit(Request("Once", resume=pronk.Resume([5] * 600, 1))),
+        lambda model: model.generate("Once", logits_function=lambda _, logits: ["x"] * len(logits)),
+        lambda model: model.generate_many(3),
+        lambda model: model.generate_many([Request("Once", None)]),
+        lambda model: model.logits("Once upon", last=1.5),
+        lambda model: model.embed(3),
+        lambda model: model.unload_adapter([]),
+        lambda model: measure_quality(model, "Once upon a time. " * 9, length=2),
+        lambda model: measure_quality(model, "Once upon a time. " * 9, length=8, chunks=-1),
+    ],
+)
+def test_a_wrong_argument_is_an_option_error(stories, call):
+    with pytest.raises(OptionError):
+        call(stories)
+
+
+def test_none_means_the_default():
+    model = pronk.load(data("stories260K/stories260K.bin"), speculate=None, device=None)
+    model.generate([5] * 20, max_tokens=9, logit_bias={5: 100})
+    assert model.stats().accepted_tokens
+
+
+def test_every_end_token_in_the_models_files_ends_a_reply_unless_all_are_ignored(tmp_path):
+    folder = shutil.copytree(tiny_model("llama3").path, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 77]}))
+    model = pronk.load(folder)
+    for token in (2, 77):
+        out = model.generate("a", logit_bias={token: 100})
+        assert (out.text, out.tokens, out.finish_reason, out.stop) == ("", [], "stop", token)
+    out = model.generate("a", logit_bias={2: 100, 77: 100}, temperature=5, ignore_eos=True, max_tokens=200, seed=1)
+    assert (set(out.tokens), len(out.tokens), out.finish_reason) == ({2, 77}, 200, "length")
+
+
+def test_infill_ends_on_the_end_of_a_text_and_of_a_turn(tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2").path, tmp_path / "model")
+    vocabulary = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    vocabulary.add_special_tokens(["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"])
+    vocabulary.save(str(folder / "tokenizer.json"))
+    model = pronk.load(folder)
+    for token in map(vocabulary.token_to_id, ["<|endoftext|>", "<|im_end|>"]):
+        out = model.infill("a", "b", logit_bias={token: 100})
+        assert (out.text, out.finish_reason, out.stop) == ("", "stop", token)
 
 
 def test_a_draft_with_another_vocabulary_is_refused():

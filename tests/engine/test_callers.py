@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import pronk
-from pronk.engine.driver import CancelledError
+from pronk.engine.constraints import Matcher
 from pronk.engine.request import Request
-from pronk.errors import ContextError, NumericError, OptionError
+from pronk.engine.sampling.sampler import Rules
+from pronk.errors import CancelledError, ContextError, NumericError, OptionError
 from tests.engine.fakes import FakeRunner, model_of, spec, tokenizer
 from tests.shared import data
 
@@ -131,6 +132,49 @@ def test_abandoned_requests_stop():
     assert runner.batches == [[(0, 1)]]
     with pytest.raises(CancelledError):
         queued.results()
+
+
+@pytest.mark.parametrize("n_steps", [1, 20], ids=["in its prompt", "in its reply"])
+def test_cancelling_one_of_four_harms_no_other(n_steps):
+    requests = [Request([300 + n] * (5 if n else 200), SEEDED) for n in range(5)]
+    model = model_of(FakeRunner(spec()))
+    victim, *others = [model.submit(request) for request in requests[:4]]
+    model.generate([310], max_tokens=n_steps, ignore_eos=True)
+    assert not victim.done and bool(victim._job.deltas) == (n_steps > 1)
+    victim.cancel()
+    for request, handle in zip(requests[1:], [*others, model.submit(requests[4])], strict=True):
+        assert handle.results() == model_of(FakeRunner(spec())).submit(request).results()
+    assert model.stats().pages_in_use == 0
+
+
+def test_a_seed_holds_beside_requests_that_have_none():
+    model, seeded = stories(), Request("Once", {"seed": 42, "temperature": 0.8})
+    pairs = [model.generate_many(["Once", seeded], max_tokens=60) for _ in range(4)]
+    assert len({unseeded.text for unseeded, _ in pairs}) > 1
+    assert len({out.text for _, out in pairs}) == 1
+
+
+def test_only_requests_with_the_same_salt_share_pages():
+    model, salts = model_of(FakeRunner(spec())), [None, "a", "b", "a", None]
+    results = [model.generate([300] * 70, cache_salt=salt, **SEEDED) for salt in salts]
+    assert [out.n_cached_tokens for out in results] == [0, 0, 0, 64, 64]
+    assert len({out.text for out in results}) == 1
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5, "min_p": 0}, {"top_p": 1}])
+def test_a_mask_is_skipped_only_where_it_would_change_nothing(options, monkeypatch):
+    def stories_and_masks():
+        masks.clear()
+        constraint = pronk.Regex("[a-su-zA-Z ,.]{100,150}")
+        return model.sample("Once", 8, constraint=constraint, seed=1, max_tokens=100, **options), len(masks)
+
+    model, masks, fill = stories(), [], Matcher.fill_mask
+    monkeypatch.setattr(Matcher, "fill_mask", lambda *given: masks.append(fill(*given)))
+    lazily, n_masks = stories_and_masks()
+    monkeypatch.setattr(Rules, "try_unmasked", lambda _: False)
+    always, n_tokens = stories_and_masks()
+    assert lazily == always
+    assert options == {"top_p": 1} or 0 < n_masks < 0.7 * n_tokens
 
 
 def test_threads_and_coroutines_share_batches():

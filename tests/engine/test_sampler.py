@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ SETTINGS = [
     Sampling(top_p=0),
     Sampling(top_k=1),
     Sampling(top_k=40, temperature=2),
+    Sampling(top_k=300, top_p=0.99),
     Sampling(min_p=0.05),
     Sampling(top_k=20, top_p=0.77, min_p=0.2),
     Sampling(
@@ -61,7 +64,7 @@ def test_draws_follow_the_rules(vocab, shape):
             rules.see(token)
         if shape == "masked":
             bits = np.packbits(allowed, bitorder="little")
-            np.frombuffer(rules._mask, np.uint8)[: len(bits)] = bits
+            rules.mask(lambda address, bits=bits: ctypes.memmove(address, bits.tobytes(), len(bits)))
         order, running = by_the_rules(np.where(allowed, logits, -np.inf), settings, prompt, reply)
         for coin, token in zip(
             COINS, sampler.draw([(address_of(logits), rules.address, c) for c in COINS]), strict=True

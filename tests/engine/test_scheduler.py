@@ -52,6 +52,15 @@ def test_prefixes_that_arrive_together_are_computed_once():
     assert pool.n_held == 5
 
 
+def test_waiting_for_a_shared_prefix_takes_work_in_proportion_to_it(monkeypatch):
+    lookups, key = [], KVCache.key
+    monkeypatch.setattr(KVCache, "key", lambda *given: lookups.append(1) or key(*given))
+    scheduler, _, (*_, last) = scheduler_of(spec(context=7000, n_pages=300), *([*range(6400), n] for n in range(4)))
+    while not last.generating:
+        step(scheduler)
+    assert len(lookups) < 5 * 4 * 200
+
+
 def test_a_removed_sequence_leaves_its_prefix_cached():
     scheduler, pool, (first,) = scheduler_of(spec(), range(200))
     step(scheduler), step(scheduler)

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from pronk.backends.common.checks import CANNOT_ADAPT
+from pronk.backends.common.memory import total_memory
 from pronk.errors import OptionError, UnsupportedError
 from pronk.model.adapters.lora import Adapter, Blend
+from pronk.model.adapters.store import AdapterStore, Stored
 
 if TYPE_CHECKING:
     from pronk.api.options import LoadOptions
@@ -22,16 +24,21 @@ if TYPE_CHECKING:
 
 _MAX_WEIGHT = 1e6
 _NAMES_SHOWN = 8
+_MEMORY_SHARE = 1 / 8  # of the memory limit, or of the machine; beyond it, idle adapters move to disk
 
 
 class Adapters(Mapping[str, str]):
     """From each loaded adapter's name to its source. Any thread may load or unload one at any time."""
 
     def __init__(
-        self, read: Callable[[str | Path], Adapter], xlora: XLora | None = None, freeze: int | None = None
+        self,
+        read: Callable[[str | Path], Adapter],
+        budget_bytes: int = 0,
+        xlora: XLora | None = None,
+        freeze: int | None = None,
     ) -> None:
-        self._read, self.xlora, self._freeze = read, xlora, freeze
-        self._loaded: dict[str, tuple[str, Adapter]] = {}
+        self.read, self._store, self.xlora, self._freeze = read, AdapterStore(budget_bytes), xlora, freeze
+        self._loaded: dict[str, tuple[str, Stored]] = {}
 
     def __getitem__(self, name: str) -> str:
         return self._loaded[name][0]
@@ -48,10 +55,10 @@ class Adapters(Mapping[str, str]):
     def load(self, name: str, source: str | Path) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise OptionError(f"an adapter's name must be printable text, not {reprlib.repr(name)}", "adapters")
-        self._loaded[name] = str(source), self._read(check_source(source, "adapters"))
+        self._loaded[name] = str(source), self._store.add(self.read(check_source(source, "adapters")))
 
     def unload(self, name: str) -> None:
-        if self._loaded.pop(name, None) is None:
+        if not isinstance(name, str) or self._loaded.pop(name, None) is None:
             raise self._unknown(name)
 
     def blend(self, choice: object) -> Blend | None:
@@ -61,7 +68,7 @@ class Adapters(Mapping[str, str]):
             if (entry := self._loaded.get(str(name))) is None:
                 raise self._unknown(name)
             if weight:
-                chosen.append((entry[1], weight))
+                chosen.append((self._store.get(entry[1]), weight))
         return Blend(*zip(*chosen, strict=True)) if chosen else None
 
     def for_generation(self, choice: object, n_prompt_tokens: int) -> Hashable:
@@ -79,23 +86,20 @@ class Adapters(Mapping[str, str]):
         return OptionError(f"no adapter is named {reprlib.repr(name)}; loaded: {known or 'none'}", "adapter")
 
 
-def open_adapters(checkpoint: Checkpoint, decoder: Decoder, options: LoadOptions) -> Adapters:
+def open_adapters(checkpoint: Checkpoint, decoder: Decoder, options: LoadOptions, memory_limit: int | None) -> Adapters:
     """Those that the options name, for the `decoder` that was prepared from `checkpoint`."""
     source, order, freeze = options.get("xlora"), options.get("xlora_order"), options.get("xlora_freeze")
     if source is not None:
         from pronk.model.adapters.xlora import read_xlora
 
-        if freeze is not None and not (isinstance(freeze, int) and freeze >= 0):
-            raise OptionError(f"xlora_freeze must be a whole number, not {reprlib.repr(freeze)}", "xlora_freeze")
         xlora = read_xlora(check_source(source, "xlora"), order, checkpoint, decoder)
-        adapters = Adapters(partial(_refuse, "an X-LoRA mixes its own adapters, and takes no others"), xlora, freeze)
+        refuse = partial(_refuse, "an X-LoRA mixes its own adapters, and takes no others")
+        adapters = Adapters(refuse, xlora=xlora, freeze=freeze)
     elif order is not None or freeze is not None:
         raise OptionError("xlora_order and xlora_freeze apply only with xlora", "xlora")
     else:
-        adapters = Adapters(partial(_read, checkpoint, decoder))
-    if not isinstance(named := options.get("adapters") or {}, Mapping):
-        raise OptionError("adapters must map names to sources", "adapters")
-    for name, each in named.items():
+        adapters = Adapters(partial(_read, checkpoint, decoder), int((memory_limit or total_memory()) * _MEMORY_SHARE))
+    for name, each in (options.get("adapters") or {}).items():
         adapters.load(name, each)
     return adapters
 

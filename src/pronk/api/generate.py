@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack, overload
 
+from pronk.api.jobs import check_request
 from pronk.api.progress import slow_progress
 from pronk.engine.request import Options, Prompt, Request
 from pronk.errors import Error, OptionError
@@ -69,12 +70,9 @@ class GenerateMethods(ABC):
         An iterator gives an iterator, and is read only as needed, so memory stays flat. An item may be a `Request`,
         whose options are laid over the common ones. An item that fails raises its error when its turn comes.
         """
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise OptionError("generate_many takes several prompts; for one, use generate", "prompts")
-        requests = (
-            replace(item, options=options | item.options) if isinstance(item, Request) else Request(item, options)
-            for item in prompts
-        )
+        requests = (_as_request(item, options) for item in prompts)
         if isinstance(prompts, Collection):
             return list(self._in_order(requests, len(prompts), progress))
         return self._in_order(requests, None, progress)
@@ -119,3 +117,10 @@ class GenerateMethods(ABC):
         import asyncio
 
         return await asyncio.to_thread(self.submit, request)
+
+
+def _as_request(item: Prompt | Request, options: Options) -> Request:
+    if not isinstance(item, Request):
+        return Request(item, options)
+    check_request(item)
+    return replace(item, options=options | item.options)

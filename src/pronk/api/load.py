@@ -4,10 +4,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
-from pronk.api.adapters import Adapters, no_adapters, open_adapters
-from pronk.api.budget import origin_of
+from pronk.api.adapters import Adapters, check_source, no_adapters, open_adapters
+from pronk.api.budget import beside_draft, check_calibration, draft_settings, origin_of, within_limit
 from pronk.api.model import Model
 from pronk.api.onnx import is_onnx, load_onnx
 from pronk.api.options import LoadOptions, check_options
@@ -34,6 +34,8 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
     for unknown in options.keys() - LoadOptions.__optional_keys__:
         raise OptionError(f"load has no option {unknown!r}", unknown)
     check_options(options)
+    source = check_source(source, "source")
+    options = cast(LoadOptions, {name: value for name, value in options.items() if value is not None})
     if is_onnx(source, options.get("revision")):
         return load_onnx(source, options)
     if options.get("providers"):
@@ -45,14 +47,18 @@ def load_onto(make: RunnerMaker, source: str | Path, options: LoadOptions, progr
     """`load`, with the runner that `make` builds."""
     checkpoint = checkpoint_of(source, options)
     settings = replace(settings_from(options, checkpoint.decoder.context), origin=origin_of(checkpoint, options))
+    check_calibration(checkpoint.decoder, options)
     with ThreadPoolExecutor(1) as pool:  # weights are packed by native code, which leaves Python free for this
         text = pool.submit(_load_text, checkpoint, options)
         decoder = prepare_decoder(checkpoint, options, progress, options.get("anymoe"))
-        adapters = open_adapters(checkpoint, decoder, options)  # first, so that a wrong one need not wait for weights
+        # First, so that a wrong adapter need not wait for the weights.
+        adapters = open_adapters(checkpoint, decoder, options, settings.memory_limit)
         draft = _load_draft(options, text, settings.context or decoder.context, progress)
         if settings.memory_limit:
             text.result()  # its memory counts
-        runner = _with_adapters(adapters, decoder, settings, lambda chosen: make(decoder, chosen, options, progress))
+        settings = beside_draft(settings, draft)
+        runner = _with_adapters(adapters, settings, lambda chosen: make(decoder, chosen, options, progress))
+        adapters.read = within_limit(adapters.read, runner, settings)
         tokenizer, template = text.result()
     return Model(
         runner,
@@ -70,16 +76,15 @@ def load_onto(make: RunnerMaker, source: str | Path, options: LoadOptions, progr
 
 def load_tokenizer(source: str | Path, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer of any model, or of a vocabulary-only GGUF, tokenizer.bin, tokenizer.model or tokenizer.json."""
-    return open_tokenizer(source, revision=revision)
+    check_options({"revision": revision})
+    return open_tokenizer(check_source(source, "source"), revision=revision)
 
 
-def _with_adapters(
-    adapters: Adapters, decoder: Decoder, settings: Settings, make: Callable[[Settings], Runner]
-) -> Runner:
+def _with_adapters(adapters: Adapters, settings: Settings, make: Callable[[Settings], Runner]) -> Runner:
     if adapters.xlora:
         from pronk.backends.common.xlora import XLoraRunner
 
-        return XLoraRunner(adapters.xlora, decoder, settings, make)
+        return XLoraRunner(adapters.xlora, settings, make)
     runner = make(settings)
     if adapters and not runner.spec.adapts:
         raise UnsupportedError(CANNOT_ADAPT)
@@ -102,6 +107,6 @@ def _load_draft(
         if token not in tokenizer.special_ids and own.token_bytes(token) != tokenizer.token_bytes(token):
             raise OptionError(f"{source} cannot draft for this model: their vocabularies differ at id {token}", "draft")
     shared: LoadOptions = {"threads": options.get("threads"), "device": options.get("device", "auto")}
-    settings = Settings(context=min(context, checkpoint.decoder.context), threads=shared["threads"])
     decoder = prepare_decoder(checkpoint, {"threads": shared["threads"], "quantize": options.get("quantize")}, progress)
-    return make_runner(decoder, settings, shared, progress)
+    settings = Settings(context=min(context, decoder.context), threads=shared["threads"])
+    return make_runner(decoder, draft_settings(decoder, settings, options), shared, progress)

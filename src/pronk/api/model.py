@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -13,7 +14,7 @@ from pronk.api.adapters import Adapters, no_adapters
 from pronk.api.chat import ChatMethods
 from pronk.api.generate import GenerateMethods
 from pronk.api.infill import InfillMethods
-from pronk.api.jobs import JobMaker
+from pronk.api.jobs import JobMaker, whole
 from pronk.engine.driver import Driver
 from pronk.engine.engine import Engine
 from pronk.engine.handle import Handle
@@ -89,9 +90,8 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
     def logits(self, token_ids: Prompt, *, last: int | None = None, adapter: AdapterChoice = None) -> Floats:
         """[len(token_ids), vocab]: row i scores the token after token i. With `last`, only that many final rows."""
         ids = self._jobs.prompt_ids(token_ids)
-        if last is not None and not 0 < last <= len(ids):
-            raise OptionError(f"last must be from 1 to the {len(ids)} tokens given, not {last}", "last")
-        rows = self._rows(ids, last or len(ids), self._adapters.blend(adapter), hidden=False)
+        count = len(ids) if last is None else whole(last, "last", 1, len(ids))
+        rows = self._rows(ids, count, self._adapters.blend(adapter), hidden=False)
         if not np.isfinite(rows.max()):
             raise NumericError("the model gave NaN or infinite logits")
         return rows
@@ -111,8 +111,10 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
         """[len(texts), width]: final hidden states, pooled and scaled to length 1. One text gives [width]."""
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], pooling=pooling, adapter=adapter)[0])
-        if pooling not in ("mean", "last"):
-            raise OptionError(f"pooling must be mean or last, not {pooling!r}", "pooling")
+        if not isinstance(texts, Iterable):
+            raise OptionError(f"embed takes a text or several, not {type(texts).__name__}", "texts")
+        if not isinstance(pooling, str) or pooling not in ("mean", "last"):
+            raise OptionError(f"pooling must be mean or last, not {reprlib.repr(pooling)}", "pooling")
         prompts, blend = [self._jobs.prompt_ids(text) for text in texts], self._adapters.blend(adapter)
         firsts, sums = (
             [0 if pooling == "mean" else len(ids) - 1 for ids in prompts],

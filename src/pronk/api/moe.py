@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from pronk.api.options import WeightOptions
+from pronk.api.adapters import check_source
+from pronk.api.options import WeightOptions, check_options
 from pronk.api.runners import settings_from
 from pronk.api.weights import checkpoint_of, prepare_decoder
 from pronk.backends.common.settings import Settings
@@ -50,8 +51,9 @@ def train_moe(
 
     The share `held_out` of each expert's prompts is kept from training, to measure accuracy.
     """
-    moe = read_config(config)
-    if not 0 <= held_out < 1:
+    moe = read_config(check_source(config, "config"))
+    check_options(options)
+    if not (isinstance(held_out, int | float) and 0 <= held_out < 1):
         raise OptionError(f"held_out must be at least 0 and below 1, not {held_out}", "held_out")
     if not (source := model or moe.base):
         raise moe.invalid("names no base model; add model_id under [model]")

@@ -1,15 +1,23 @@
 """The options of `pronk.load`, stated once: each is also a flag of the same name on every command that loads."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, TypedDict
 
 from pronk.errors import OptionError
 
-_MOST = {"threads": 1024, "context": 1 << 24, "cache_tokens": 1 << 30}
-_PATHS = ("tokenizer", "topology", "imatrix", "calibration", "template", "draft")
+_RANGES = {"threads": (1, 1024), "context": (1, 1 << 24), "cache_tokens": (1, 1 << 30), "xlora_freeze": (0, 1 << 24)}
+_PATHS = ("tokenizer", "topology", "imatrix", "calibration", "template", "draft", "xlora", "xlora_order", "anymoe")
+_KINDS: dict[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(_PATHS, (str | PathLike, "a string or a path")),
+    **dict.fromkeys(("revision", "providers", "device", "kv_type"), (str, "a string")),
+    "speculate": (bool, "True or False"),
+    "adapters": (Mapping, "a mapping from names to sources"),
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,10 @@ def check_options(options: Mapping[str, object]) -> None:
     for name, value in options.items():
         if value is None:
             continue
-        if name in _MOST and not (type(value) is int and 0 < value <= _MOST[name]):
-            raise OptionError(f"{name} must be a whole number from 1 to {_MOST[name]:,}, not {value!r}", name)
-        if name in _PATHS and not isinstance(value, str | PathLike):
-            raise OptionError(f"{name} must be a string or a path, not {type(value).__name__}", name)
+        if name in _RANGES:
+            least, most = _RANGES[name]
+            if not (type(value) is int and least <= value <= most):
+                cause = f"{name} must be a whole number from {least} to {most:,}, not {reprlib.repr(value)}"
+                raise OptionError(cause, name)
+        elif name in _KINDS and not isinstance(value, _KINDS[name][0]):
+            raise OptionError(f"{name} must be {_KINDS[name][1]}, not {type(value).__name__}", name)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pronk.api.jobs import whole
 from pronk.errors import ContextError, OptionError
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def measure_quality(
     """The text is cut into chunks of `length` tokens. Each starts afresh, and only its second half is scored."""
     tokenizer, models = model.tokenizer, [model, *filter(None, [base])]
     tokens = tokenizer.encode(text, bos=tokenizer.adds_bos, special=False)
-    if not 4 <= length <= (context := min(each.context for each in models)):
+    if whole(length, "length", 4, inf) > (context := min(each.context for each in models)):
         raise ContextError(f"a chunk must have from 4 to {context:,} tokens, not {length:,}", "length")
     if len(tokens) < length:
         raise OptionError(f"the text has {len(tokens):,} tokens, but one chunk needs {length:,}")
@@ -59,7 +61,7 @@ def measure_quality(
         sizes = f"{base.tokenizer.vocab_size:,} tokens and the model {tokenizer.vocab_size:,}"
         raise OptionError(f"the base model has {sizes}, so the two cannot be compared", "base")
 
-    n_chunks = min(chunks or len(tokens), len(tokens) // length)
+    n_chunks = min(whole(chunks or len(tokens), "chunks", 1, inf), len(tokens) // length)
     losses: list[list[float]] = [[] for _ in models]
     divergences, agreements = [], []
     for number in range(n_chunks):

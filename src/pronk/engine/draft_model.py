@@ -18,7 +18,7 @@ class _Shadow(TokenSequence):
     """A sequence in the draft model. It shares the real one's list of tokens, and counts only those as computed."""
 
     def __init__(self, real: Generation, vocab_size: int) -> None:
-        super().__init__(real.tokens)
+        super().__init__(real.tokens, salt=real.salt)
         asked = real.job.sampling
         self.rules = Rules(Sampling(asked.temperature, asked.top_k, asked.top_p, asked.min_p), vocab_size)
         self.draft: list[int] = []
@@ -83,7 +83,7 @@ class DraftModel:
 
     def _step(self, shadows: list[_Shadow]) -> None:
         """One more token for each. One that is far behind catches up by a batch's worth, and drafts later."""
-        budget, chunks, drawing = self._spec.max_tokens, [], []
+        budget, chunks, drawing, cuts = self._spec.max_tokens, [], [], []
         for shadow in shadows:
             start = shadow.n_computed + max(0, len(shadow.draft) - 1)
             tokens = shadow.draft[-1:] or shadow.tokens[start:]
@@ -91,12 +91,14 @@ class DraftModel:
             if count > 0:
                 budget -= count
                 chunks.append(Chunk(shadow.id, tokens[:count], start, shadow.pages, int(count == len(tokens))))
+                cuts += [shadow.rules.cut] if shadow.rules.cut else []
                 drawing += [shadow] * (count == len(tokens))
                 if not shadow.draft:
                     shadow.n_computed += count
         if not chunks:
             return
-        rows = self._runner.submit(Batch(chunks)).result()
+        is_cut = len(cuts) == len(chunks) and self._vocab_size == self._spec.vocab_size
+        rows = self._runner.submit(Batch(chunks, cuts=cuts if is_cut else None)).result()
         entries = []
         for row, shadow in zip(rows, drawing, strict=True):
             coin, shadow.random_state = toss(shadow.random_state)

@@ -17,11 +17,7 @@ from queue import SimpleQueue
 from pronk.engine.engine import Engine
 from pronk.engine.job import Job
 from pronk.engine.results import Stats
-from pronk.errors import Error
-
-
-class CancelledError(Error):
-    """The request was cancelled, or its model closed, before it finished."""
+from pronk.errors import CancelledError, Error
 
 
 class Dispatcher(ABC):
@@ -99,10 +95,12 @@ class Driver(Dispatcher):
             callers.add(me)
             if len(callers) == 1 and not self._has_worker and (engine := self._engine):
                 with self._stepping:
-                    self._stepper = me
-                    while not job.done and len(deltas) <= n_seen and not self._has_worker:
-                        engine.step()
-                    self._stepper = None
+                    try:
+                        self._stepper = me
+                        while not job.done and len(deltas) <= n_seen and not self._has_worker:
+                            engine.step()
+                    finally:
+                        self._stepper = None
             super().wait(job, n_seen)
         finally:
             callers.discard(me)

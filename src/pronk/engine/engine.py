@@ -157,8 +157,9 @@ class Engine:
             sequence.draft = draft[: self._scheduler.extend(sequence, chunk, draft)]
             totals.drafted_tokens += len(sequence.draft)
         totals.steps += 1
-        greedy = all(sequence.takes_the_greatest and not sequence.reading for sequence in sequences)
-        batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE, None, greedy)
+        cuts = [sequence.cut for sequence in sequences if sequence.cut and not sequence.reading]
+        batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE, cuts=cuts if len(cuts) == len(chunks) else None)
+        batch.greedy = bool(batch.cuts) and not any(cut.temperature for cut in cuts)
         began, pending = time.perf_counter(), self._runner.submit(batch)
         if type(pending) is Finished:
             totals.computing_seconds += time.perf_counter() - began
@@ -206,9 +207,9 @@ class Engine:
                 except Exception as error:
                     sequence.job.end(error)
         chosen, to_score = [], []
-        for sequence, drawn in zip(ready, self._sampler.draw(entries), strict=True):
+        for sequence, entry, drawn in zip(ready, entries, self._sampler.draw(entries), strict=True):
             try:
-                chosen.append((sequence, token := sequence.choose(drawn)))
+                chosen.append((sequence, token := sequence.choose(drawn, entry, self._sampler)))
                 if sequence.job.logprobs is not None:
                     to_score.append((first + sequence.row * stride, token, sequence.job.logprobs))
             except Exception as error:

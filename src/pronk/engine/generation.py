@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pronk.engine.job import Job
 from pronk.engine.results import Delta, FinishReason, TokenLogprob
-from pronk.engine.sampling.kernels import NOT_FINITE
+from pronk.engine.sampling.kernels import NEEDS_MASK, NOT_FINITE
 from pronk.engine.sampling.random import toss
 from pronk.engine.sampling.sampler import Rules, Sampler
 from pronk.engine.sequence import HIDDEN_LANE, TokenSequence
@@ -26,7 +26,7 @@ class Generation(TokenSequence):
     """All its state follows from the job and the deltas posted so far, so it can be rebuilt here or elsewhere."""
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer, vocab_size: int) -> None:
-        super().__init__(job.prompt.copy(), job.adapter)
+        super().__init__(job.prompt.copy(), job.adapter, job.cache_salt)
         self.job, self.index, self.progress = job, index, job.progress[index]
         self.max_length = len(job.prompt) + job.max_tokens
         self.rules = Rules(job.sampling, vocab_size, job.prompt, masked=job.matcher is not None)
@@ -36,6 +36,7 @@ class Generation(TokenSequence):
         self.draft: list[int] = []  # guessed tokens in this step's chunk that are still to be checked
         self.row = 0  # of this step's result, from which the next token comes
         self._matcher = job.matcher.copy() if job.matcher else None
+        self._unmasked = False  # the draw under way has ignored the constraint
         self._decoder = tokenizer.stream(after=job.prompt, verbatim=job.matcher is not None)
         self._stop_filter = StopFilter(job.stops) if job.stops else None
         self._stop: str | int | None = None
@@ -50,7 +51,7 @@ class Generation(TokenSequence):
         self.reading = index == 0 and not earlier and (job.reader is not None or job.prompt_logprobs is not None)
         self.usual_lane = self.lane = HIDDEN_LANE if job.reader and job.reader.hidden else None
         adjusts = self.rules.penalises or job.sampling.logit_bias or job.matcher or job.logits_function
-        self.takes_the_greatest = self.rules.greedy and not adjusts and job.logprobs is None
+        self.cut = None if adjusts or job.logprobs is not None else self.rules.cut
         self._forces_at_once = job.logprobs is None and not self.reading
         if self._matcher:
             self._follow_constraint()
@@ -74,15 +75,17 @@ class Generation(TokenSequence):
     def prepare(self, rows: NDArray[np.float32], address: int) -> tuple[int, int, int]:
         """The sampler's entry for the next token. `address` is that of `rows[self.row]`."""
         rules = self.rules
-        if self._matcher:
-            self._matcher.fill_mask(rules.mask_address)
+        # A mask is costly, and needless when the model would keep to the constraint anyway.
+        self._unmasked = self._matcher is not None and (rules.try_unmasked() or bool(self.forced))
+        if self._matcher and not self._unmasked:
+            rules.mask(self._matcher.fill_mask)
         if self.forced:
             return address, rules.address, 0  # the draw is only a check for NaN, and uses no random number
         if function := self.job.logits_function:
             self._own_logits = logits = rows[self.row].copy()
             if (changed := function(self.tokens.copy(), logits)) is not None:
-                if np.shape(changed) != logits.shape:
-                    message = f"logits_function returned shape {np.shape(changed)}, not {logits.shape}"
+                if (changed := np.asarray(changed)).shape != logits.shape or changed.dtype.kind not in "fiu":
+                    message = f"logits_function returned {changed.dtype} {changed.shape}, not floats {logits.shape}"
                     raise OptionError(message, "logits_function")
                 logits[:] = changed
             address = address_of(logits)
@@ -91,8 +94,13 @@ class Generation(TokenSequence):
         coin, self.random_state = toss(self.random_state)
         return address, rules.address, coin
 
-    def choose(self, drawn: int) -> int:
+    def choose(self, drawn: int, entry: tuple[int, int, int], sampler: Sampler) -> int:
         """The next token, given what the sampler made of the entry from `prepare`."""
+        if self._unmasked and not self.forced:
+            assert self._matcher
+            if drawn == NEEDS_MASK or (drawn >= 0 and not self._matcher.allows(drawn)):
+                self.rules.mask(self._matcher.fill_mask)
+                (drawn,) = sampler.draw([entry])
         if drawn == NOT_FINITE:
             raise self._not_finite()
         if self.forced:

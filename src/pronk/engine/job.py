@@ -52,6 +52,7 @@ class Job:
     matcher: Matcher | None = None  # at its start; each sample takes a copy
     logits_function: LogitsFunction | None = None
     adapter: Hashable = None
+    cache_salt: bytes = b""
     resume: Resume | None = None
     reader: RowReader | None = None
 

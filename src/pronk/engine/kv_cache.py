@@ -37,7 +37,7 @@ class KVCache:
     def __init__(self, spec: RunnerSpec, drop: Callable[[int], None]) -> None:
         self.pools = [PagePool(group.n_pages) for group in spec.cache_groups]
         self._groups = [(pool, group.window) for pool, group in zip(self.pools, spec.cache_groups, strict=True)]
-        self._drop = drop
+        self._drop, self._has_windows = drop, any(group.window for group in spec.cache_groups)
         self._attached: set[int] = set()
 
     def key(self, sequence: TokenSequence, page: int) -> Hashable:
@@ -46,18 +46,21 @@ class KVCache:
         while len(keys) <= page:
             start = len(keys) * PAGE_SIZE
             tokens = array("i", sequence.tokens[start : start + PAGE_SIZE]).tobytes()
-            digest = hashlib.blake2b((keys[-1][0] if keys else b"") + tokens, digest_size=16).digest()
+            digest = hashlib.blake2b((keys[-1][0] if keys else sequence.salt) + tokens, digest_size=16).digest()
             adapter = sequence.adapter
             if adapter is not None and isinstance(adapter, Keyed):
                 adapter = adapter.prefix_key(start + PAGE_SIZE)
             keys.append((digest, adapter, sequence.long))
         return keys[page]
 
-    def cached_pages(self, sequence: TokenSequence) -> int:
-        """How many pages it can skip: the most at which every group still has all that the next token reads."""
-        best = 0
+    def cached_pages(self, sequence: TokenSequence, known: int = 0) -> int:
+        """How many pages it can skip: the most at which every group still has all that the next token reads.
+
+        The first `known` are taken on trust.
+        """
+        best = known
         last_missing = [-1] * len(self._groups)
-        for page in range(sequence.first_output // PAGE_SIZE if self._groups else 0):
+        for page in range(known, sequence.first_output // PAGE_SIZE if self._groups else 0):
             key, usable = self.key(sequence, page), True
             for n, (pool, window) in enumerate(self._groups):
                 if key not in pool.cached:
@@ -99,6 +102,8 @@ class KVCache:
     def settle(self, sequence: TokenSequence) -> None:
         """After `n_computed` has grown: publish the pages that are now full, and free those that left a window."""
         n_full = sequence.n_computed // PAGE_SIZE
+        if n_full == sequence.n_published and not self._has_windows:
+            return
         for n, (pool, window) in enumerate(self._groups):
             table = sequence.pages[n]
             for page in range(sequence.n_published, n_full):

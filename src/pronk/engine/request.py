@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     prompt_logprobs: int | None  # the same for the prompt
     constraint: Constraint | None
     adapter: AdapterChoice  # a loaded LoRA adapter's name; or several, perhaps each with a weight
+    cache_salt: str | None  # requests share cached prompts only with those of the same salt
     logits_function: LogitsFunction | None  # given all ids so far and the logits; changes them, or returns others
 
 

@@ -83,11 +83,13 @@ class Scheduler(Generic[S]):
             if len(running) >= self._max_running or short_backlog >= enough:
                 return
             if self._is_long(sequence) != sequence.long:
-                sequence.long, sequence.keys = not sequence.long, []
-            n_cached = cache.cached_pages(sequence)
+                sequence.long, sequence.keys, sequence.n_cached = not sequence.long, [], 0
+            # While it waits, each step looks only past the pages already found. They are checked before it starts.
+            sequence.n_cached = n_cached = cache.cached_pages(sequence, sequence.n_cached)
             is_short = len(sequence.tokens) - n_cached * PAGE_SIZE <= step_tokens
             if (backlog >= enough and not is_short) or self._is_being_computed(sequence, n_cached):
                 continue
+            sequence.n_cached = n_cached = cache.cached_pages(sequence)
             if not cache.has_room(sequence, n_cached, spare=len(running)):
                 return
             del self.waiting[sequence]

@@ -14,16 +14,18 @@ HIDDEN_LANE = "hidden"
 class TokenSequence:
     """There is no prompt phase or decoding phase: only tokens that are not yet computed, and rows that are wanted."""
 
-    def __init__(self, tokens: list[int], adapter: Hashable = None) -> None:
+    def __init__(self, tokens: list[int], adapter: Hashable = None, salt: bytes = b"") -> None:
         self.id = next(_ids)
         self.tokens = tokens
         self.adapter = adapter
+        self.salt = salt  # only sequences with the same one share pages
         self.first_output = len(tokens) - 1  # rows are wanted from this position on
         self.lane: Hashable = None  # only sequences of one lane share a batch
         self.generating = False  # someone is watching its tokens arrive
         self.in_flight = False
         self.long = False
         self.n_computed = 0
+        self.n_cached = 0  # pages that the prefix cache had for it, when the scheduler last looked
 
         # Kept by KVCache.
         self.pages: list[array[int]] = []  # a table for each cache group

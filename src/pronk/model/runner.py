@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,15 @@ class Chunk:
     scalings: NDArray[np.float32] | None = None  # X-LoRA: [tokens, slots, adapters], in place of the blend's weights
 
 
+class Cut(NamedTuple):
+    """A draw that looks only at a row's greatest logits, as they are. Temperature 0 takes the first greatest."""
+
+    temperature: float
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+
+
 @dataclass(slots=True)
 class Batch:
     """One step. In each layer, every chunk's keys are cached before any chunk attends."""
@@ -70,6 +79,7 @@ class Batch:
     want_hidden: bool = False  # the final normed hidden states instead of logits
     hidden: NDArray[np.float32] | None = None  # [tokens, width], for a runner that starts past the first layer
     greedy: bool = False  # only each row's first greatest logit matters, so a GPU may leave the others at -inf
+    cuts: Sequence[Cut] | None = None  # one for each chunk; a GPU may then change logits that these cannot reach
 
 
 class Pending(Protocol):

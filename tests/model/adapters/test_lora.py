@@ -258,6 +258,34 @@ def test_a_hundred_adapters_are_served_at_once():
     assert [bits(result) for result in results] == [bits(results[0]), bits(results[1])] * 50
 
 
+def test_idle_adapters_move_to_disk_and_come_back_unchanged(tmp_path, monkeypatch):
+    expected = [
+        bits(load("llama", adapters={"a": lora("llama", seed=n).path}).generate(TOKENS, adapter="a", **GREEDY))
+        for n in (1, 2)
+    ]
+    n_bytes = sum(values.nbytes for values in load_file(lora("llama").path / "adapter_model.safetensors").values())
+    monkeypatch.setattr("pronk.api.adapters.total_memory", lambda: 8 * 2 * n_bytes)
+    monkeypatch.setattr("pronk.model.adapters.store.cache_directory", lambda: tmp_path / "cache")
+    model, alive = load("llama"), []
+    for n in range(6):
+        model.load_adapter(str(n), shutil.copytree(lora("llama", seed=1 + n % 2).path, tmp_path / "source"))
+        shutil.rmtree(tmp_path / "source")
+    for n in [*range(6)] * 2:
+        out = model.generate(TOKENS, adapter=str(n), **GREEDY)
+        assert (bits(out), out.n_cached_tokens) == (expected[n % 2], 64 * (len(alive) >= 6))
+        alive.append(weakref.ref(model.adapters.blend(str(n)).adapters[0]))
+    assert [each() is not None for each in alive] == [False] * 10 + [True] * 2
+    assert not any((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize(("use_rslora", "scale"), [(False, 2.0), (True, 8.0)])
+def test_the_scale_of_rank_16_and_alpha_32(use_rslora, scale):
+    path = lora("llama", r=16, lora_alpha=32, use_rslora=use_rslora).path
+    stored = load_file(path / "adapter_model.safetensors")["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]
+    (adapter,) = load("llama", adapters={"a": path}).adapters.blend("a").adapters
+    assert_array_equal(adapter.updates["ffn_up", 0].up, stored.T * scale)
+
+
 def test_a_weight_of_zero_is_the_base():
     model = load("llama", adapters={"a": lora("llama").path})
     assert_array_equal(model.logits(TOKENS, adapter={"a": 0}), model.logits(TOKENS))

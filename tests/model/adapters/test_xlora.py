@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import pronk
+from pronk.backends.common.memory import reserve, resident_memory
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.jit import shared_team
 from tests.model.adapters.peft_models import TOKENS, lora, xlora
 from tests.tiny import tiny_model
 
@@ -86,6 +88,29 @@ def test_on_a_base_quantized_at_load():
     expected = xlora("starcoder2", **LAYERWISE).logits(TOKENS)
     error = np.abs(load("starcoder2", LAYERWISE, quantize="q8_0").logits(TOKENS) - expected).mean()
     assert 1e-4 < error < 0.15 * np.abs(tiny_model("starcoder2").logits(TOKENS) - expected).mean()
+
+
+def test_it_keeps_to_a_memory_limit():
+    model = load("llama", LAYERWISE, device="cpu", memory_limit=resident_memory() + (150 << 20))
+    assert_array_equal(model.logits(TOKENS), load("llama", LAYERWISE, device="cpu").logits(TOKENS))
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+def test_nothing_is_read_that_an_earlier_step_left(kv_type, monkeypatch):
+    """Every buffer, every page and the kernels' scratch start out as NaN."""
+
+    def poisoned(shape, dtype):
+        (memory := reserve(shape, dtype)).view(np.uint8)[...] = 0xFF
+        return memory
+
+    options = {"device": "cpu", "quantize": "q8_0", "kv_type": kv_type, "cache_tokens": 512, "threads": 1}
+    settings, prompts = {**LAYERWISE, "top_k_lora": 2}, [TOKENS, TOKENS[:3], TOKENS[9:40]]
+    expected = [bits(out) for out in load("starcoder2", settings, **options).generate_many(prompts, **GREEDY)]
+    for module in ("buffers", "cache"):
+        monkeypatch.setattr(f"pronk.backends.cpu.{module}.reserve", poisoned)
+    model = load("starcoder2", settings, **options)
+    shared_team(1)._scratch[:] = 0xFF
+    assert [bits(out) for out in model.generate_many(prompts, **GREEDY)] == expected
 
 
 def package_layout(folder, names, slots):

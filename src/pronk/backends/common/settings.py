@@ -40,6 +40,7 @@ class Settings:
     layers: range | None = None
     memory_limit: int | None = None  # bytes, for the whole process
     origin: str | None = None  # names the weights, if a copy on disk may be kept for later runs
+    n_passes: int = 1  # over each token, each with pages of its own: X-LoRA makes two
 
     def layers_of(self, decoder: Decoder) -> range:
         return range(len(decoder.layers)) if self.layers is None else self.layers
@@ -54,7 +55,8 @@ class Settings:
 
         # Sized for the whole model, so that runners of different layers agree on page numbers.
         per_token = sum(position_bytes(layer, kv_type) for layer in decoder.layers)
-        n_pages = -(-(self.cache_tokens or _default_cache_tokens(context, per_token)) // PAGE_SIZE)
+        n_tokens = self.cache_tokens or _default_cache_tokens(context, per_token * self.n_passes)
+        n_pages = -(-n_tokens // PAGE_SIZE) * self.n_passes
         groups = []
         for window in dict.fromkeys(layer.attention.heads.window for layer in decoder.layers):
             layers = tuple(index for index, of in heads.items() if of.window == window)

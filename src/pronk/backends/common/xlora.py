@@ -13,8 +13,7 @@ from pronk.backends.common.settings import Settings
 from pronk.errors import UnsupportedError
 from pronk.jit import Body, Call, Ptr, Team, Val, f32, i64, kernel, loop, minimum, select, shared_team
 from pronk.model.adapters.xlora import XLora
-from pronk.model.parts import Decoder
-from pronk.model.runner import PAGE_SIZE, Batch, Chunk, Pending, Runner
+from pronk.model.runner import Batch, Chunk, Pending, Runner
 
 Floats = NDArray[np.float32]
 
@@ -37,10 +36,9 @@ class Freeze:
 class XLoraRunner:
     """Each pass has its own KV cache: a page here is two of the inner runner's, `n_pages` apart."""
 
-    def __init__(self, xlora: XLora, decoder: Decoder, settings: Settings, make: Callable[[Settings], Runner]) -> None:
+    def __init__(self, xlora: XLora, settings: Settings, make: Callable[[Settings], Runner]) -> None:
         self._xlora, self._team = xlora, shared_team(settings.threads)
-        n_tokens = 2 * PAGE_SIZE * settings.spec_of(decoder).cache_groups[0].n_pages
-        self._inner = make(replace(settings, cache_tokens=n_tokens, max_outputs=settings.max_tokens))
+        self._inner = make(replace(settings, n_passes=2, max_outputs=settings.max_tokens))
         if not (inner := self._inner.spec).adapts:
             raise UnsupportedError("this device cannot run X-LoRA")
         groups = tuple(replace(g, n_pages=g.n_pages // 2, page_bytes=2 * g.page_bytes) for g in inner.cache_groups)

@@ -5,11 +5,13 @@ crossing, and a quickselect finishes among its few members. Of equal weights, th
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 from pronk.jit import Ptr, Val, Var, const, f32, f64, i1, i32, i64, intrinsic, loop, scratch, select, when, while_
 
 LANES = 32  # one word of a token mask; LLVM splits such a vector to fit the processor
+BLOCK = 8 * LANES
 _ONE = 0x3F800000  # the bits of 1.0
 _LAST_ID = 0x7FFFFFFF
 
@@ -23,13 +25,34 @@ def each_set(mask: Val) -> Iterator[Val]:
         bits.v &= bits.v - 1
 
 
-class Ranking:
-    """The `size` weights that reach `floor`. They add up as they are or, if `counting`, as one each."""
+@dataclass(frozen=True)
+class Weights:
+    """Few tokens are heavy, so a search passes over every block whose greatest weight is too light."""
 
-    def __init__(self, weights: Ptr, size: int, floor: Val, members: Ptr, counting: bool = False) -> None:
-        self._keys, self._size, self._members, self._counting = weights.view(i32), size, members, counting
+    values: Ptr
+    size: int  # a whole number of blocks
+    peaks: Ptr | None = None  # of each block
+
+    @contextmanager
+    def each_between(self, lightest: Val, heaviest: Val | float = 1.0) -> Iterator[Val]:
+        """Loop over the tokens with such weights."""
+        with (
+            loop(0, self.size, BLOCK) as start,
+            when(self.peaks[start // BLOCK] >= lightest) if self.peaks else nullcontext(),
+            loop(start, start + BLOCK, LANES) as at,
+        ):
+            values = self.values.load(at, LANES)
+            with each_set((values >= lightest) & (values <= heaviest)) as lane:
+                yield at + lane
+
+
+class Ranking:
+    """The weights that reach `floor`. They add up as they are or, if `counting`, as one each."""
+
+    def __init__(self, weights: Weights, floor: Val, members: Ptr, counting: bool = False) -> None:
+        self._weights, self._keys, self._members, self._counting = weights, weights.values.view(i32), members, counting
         self._floor = floor.view(i32)
-        self._n_buckets = min(2048, max(64, size // 16))
+        self._n_buckets = min(1024, max(64, weights.size // 32))
         self._buckets = scratch(f64, self._n_buckets)
         shift = Var(const(i32, 0))
         with while_(lambda: (_ONE - self._floor) >> shift.v >= self._n_buckets):
@@ -37,8 +60,8 @@ class Ranking:
         self._shift = shift.v
         with loop(0, self._n_buckets) as bucket:
             self._buckets[bucket] = 0.0
-        with loop(0, size, LANES) as at, each_set(self._keys.load(at, LANES) >= self._floor) as lane:
-            key = self._keys[at + lane]
+        with weights.each_between(floor) as token:
+            key = self._keys[token]
             self._buckets[(_ONE - key) >> self._shift] += self._amount(key)
 
     def crossing(self, target: Val) -> tuple[Val, Val]:
@@ -61,11 +84,9 @@ class Ranking:
         highest = _ONE - (bucket << self._shift)
         lowest = highest - (const(i32, 1) << self._shift) + 1
         lowest = select(lowest > self._floor, lowest, self._floor)
-        with loop(0, self._size, LANES) as at:
-            keys = self._keys.load(at, LANES)
-            with each_set((keys >= lowest) & (keys <= highest)) as lane:
-                self._members[count.v] = self._keys[at + lane].to(i64) << 32 | _LAST_ID - (at + lane)
-                count.v += 1
+        with self._weights.each_between(lowest.view(f32), highest.view(f32)) as token:
+            self._members[count.v] = self._keys[token].to(i64) << 32 | _LAST_ID - token
+            count.v += 1
         return count.v
 
     def _quickselect(self, n_members: Val, before: Var, target: Val) -> tuple[Val, Val]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from pronk.engine.results import TokenLogprob
 from pronk.engine.sampling import kernels
 from pronk.engine.sampling.kernels import ENTRY_WORDS, HEADER_WORDS, N_CLAIMED, N_ROWS, VALUE
 from pronk.jit import Call, Kernel, Plan, Slot, aligned_zeros, shared_team
+from pronk.model.runner import Cut
 
 _LOGITS_WORTH_SHARING = 1 << 16  # fewer are done before another thread would have started
 
@@ -47,13 +48,25 @@ class Rules:
         self._mask = array("I", bytes(4 * -(-vocab_size // 32) if masked else 0))
         self._seen = array("i")  # pairs of a token and how often it was generated
         self._count_at: dict[int, int] = {}
-        self.address, self.mask_address = _address(words), _address(self._mask) if masked else 0
+        self.address = _address(words)
         words[kernels.TOP_K] = s.top_k if s.top_k < vocab_size else 0
         words[kernels.BIASED], words[kernels.N_BIASED] = self._biased.buffer_info()
-        words[kernels.BIASES], words[kernels.MASK] = _address(self._biases), self.mask_address
+        words[kernels.BIASES] = _address(self._biases)
+        cut = Cut(s.temperature, words[kernels.TOP_K], s.top_p, s.min_p)
+        self.cut = cut if self.greedy or cut.top_k or cut.top_p < 1 or cut.min_p > 0 else None
         if s.repetition_penalty != 1:
             for token in set(prompt):
                 self.see(token, times=0)
+
+    def try_unmasked(self) -> bool:
+        """Have the next draw give what any mask that allows it would, or `NEEDS_MASK`. False if it seldom could."""
+        self._words[kernels.MASK] = kernels.UNKNOWN_MASK
+        return self.cut is not None
+
+    def mask(self, fill: Callable[[int], None]) -> None:
+        """Have the next draw keep to the tokens whose bits `fill` sets at an address."""
+        fill(address := _address(self._mask))
+        self._words[kernels.MASK] = address
 
     def see(self, token: int, times: int = 1) -> None:
         if token not in self._count_at:
@@ -75,7 +88,7 @@ class Sampler:
         self._draw = self._plan(kernels.draw(vocab_size))
 
     def draw(self, rows: Sequence[tuple[int, int, int]]) -> list[int]:
-        """A token for each (row, address of its rules, coin); or `NOT_FINITE`, or `NOTHING_ALLOWED`."""
+        """A token for each (row, address of its rules, coin); or one of the kernels' negative codes."""
         end = self._run(self._draw, rows)
         return self._table[HEADER_WORDS + VALUE : end : ENTRY_WORDS].tolist()
 

@@ -1,5 +1,6 @@
 """A LoRA adapter as plain data, already fitted to one base model, and what a request chooses of them."""
 
+import os
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -35,11 +36,15 @@ class Adapter:
     """It never changes, so a back end may keep a copy for as long as the object lives."""
 
     updates: Mapping[Site, LowRank]
-    identity: object = field(default_factory=object, init=False)  # stands for it without keeping it in memory
+    identity: bytes = field(default_factory=lambda: os.urandom(16), init=False)  # outlives it, in cache keys
 
     @cached_property
     def roles(self) -> frozenset[str]:
         return frozenset(role for role, _ in self.updates)
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(update.down.nbytes + update.up.nbytes for update in self.updates.values())
 
     @cached_property
     def rank(self) -> int:
