@@ -237,9 +237,12 @@ def test_a_dropped_model_frees_its_weights_without_the_garbage_collector():
         gc.enable()
 
 
-def test_a_refused_prompt_among_many_is_pointed_out(stories):
-    with pytest.raises(ContextError, match="item 2 of the prompts"):
-        stories.generate_many(["a", "b", [5] * 600], max_tokens=1)
+@pytest.mark.parametrize("wrong", [[5] * 600, Request("a", {"adapter": "absent"})])
+def test_a_wrong_item_in_a_list_is_pointed_out_before_any_work_is_lost(stories, wrong):
+    n_steps = stories.stats().steps
+    with pytest.raises(OptionError, match="item 2 of the prompts"):
+        stories.generate_many(["a", "b", wrong], max_tokens=1)
+    assert stories.stats().steps == n_steps
 
 
 @pytest.mark.parametrize("files", [{"ab": "text"}, ["ab"], [("a.py", b"text")], None])

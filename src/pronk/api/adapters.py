@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Real
 from os import PathLike
@@ -14,7 +14,7 @@ from pronk.backends.common.checks import CANNOT_ADAPT
 from pronk.backends.common.memory import total_memory
 from pronk.errors import OptionError, UnsupportedError
 from pronk.model.adapters.lora import Adapter, Blend
-from pronk.model.adapters.store import AdapterStore, Stored
+from pronk.model.adapters.shelf import Shelf, Stored
 
 if TYPE_CHECKING:
     from pronk.api.options import LoadOptions
@@ -37,7 +37,7 @@ class Adapters(Mapping[str, str]):
         xlora: XLora | None = None,
         freeze: int | None = None,
     ) -> None:
-        self.read, self._store, self.xlora, self._freeze = read, AdapterStore(budget_bytes), xlora, freeze
+        self.read, self._shelf, self.xlora, self._freeze = read, Shelf(budget_bytes), xlora, freeze
         self._loaded: dict[str, tuple[str, Stored]] = {}
 
     def __getitem__(self, name: str) -> str:
@@ -55,20 +55,20 @@ class Adapters(Mapping[str, str]):
     def load(self, name: str, source: str | Path) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise OptionError(f"an adapter's name must be printable text, not {reprlib.repr(name)}", "adapters")
-        self._loaded[name] = str(source), self._store.add(self.read(check_source(source, "adapters")))
+        self._loaded[name] = str(source), self._shelf.add(self.read(check_source(source, "adapters")))
 
     def unload(self, name: str) -> None:
         if not isinstance(name, str) or self._loaded.pop(name, None) is None:
-            raise self._unknown(name)
+            raise unknown_adapter(name, self)
 
     def blend(self, choice: object) -> Blend | None:
         """A request holds the adapters themselves, so it is unharmed if their names are given to others."""
         chosen = []
         for name, weight in weighted(choice, "adapter"):
             if (entry := self._loaded.get(str(name))) is None:
-                raise self._unknown(name)
+                raise unknown_adapter(name, self)
             if weight:
-                chosen.append((self._store.get(entry[1]), weight))
+                chosen.append((self._shelf.get(entry[1]), weight))
         return Blend(*zip(*chosen, strict=True)) if chosen else None
 
     def for_generation(self, choice: object, n_prompt_tokens: int) -> Hashable:
@@ -80,10 +80,11 @@ class Adapters(Mapping[str, str]):
 
         return Freeze(n_prompt_tokens - 1 + self._freeze)
 
-    def _unknown(self, name: object) -> OptionError:
-        names = list(self)
-        known = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
-        return OptionError(f"no adapter is named {reprlib.repr(name)}; loaded: {known or 'none'}", "adapter")
+
+def unknown_adapter(name: object, loaded: Iterable[str]) -> OptionError:
+    names = list(loaded)
+    known = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    return OptionError(f"no adapter is named {reprlib.repr(name)}; loaded: {known or 'none'}", "adapter")
 
 
 def open_adapters(checkpoint: Checkpoint, decoder: Decoder, options: LoadOptions, memory_limit: int | None) -> Adapters:

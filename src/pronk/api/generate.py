@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack, overload
+from typing import TYPE_CHECKING, TypeVar, Unpack, overload
 
 from pronk.api.jobs import check_request
 from pronk.api.progress import slow_progress
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from pronk.engine.handle import Handle
     from pronk.engine.results import Completion
 
+T = TypeVar("T")
+
 _MOST_UNFINISHED = 128  # twice the largest batch, so that the next requests are always ready to join
 _MOST_HELD = 4096  # finished results that wait for a slow one before them
 
@@ -26,6 +28,10 @@ class GenerateMethods(ABC):
 
     @abstractmethod
     def submit(self, request: Request) -> Handle: ...
+
+    @abstractmethod
+    def _checked(self, request: Request) -> Request:
+        """With its prompt encoded, unless `submit` would refuse it."""
 
     def generate(self, prompt: Prompt = "", **options: Unpack[Options]) -> Completion:
         """The text that follows `prompt`. No chat template is applied; `chat` does that."""
@@ -65,7 +71,7 @@ class GenerateMethods(ABC):
     def generate_many(
         self, prompts: Iterable[Prompt | Request], *, progress: bool | None = None, **options: Unpack[Options]
     ) -> Iterable[Completion]:
-        """Each prompt's result, in order, computing many at once. A list gives a list.
+        """Each prompt's result, in order, computing many at once. A list is checked first, and gives a list.
 
         An iterator gives an iterator, and is read only as needed, so memory stays flat. An item may be a `Request`,
         whose options are laid over the common ones. An item that fails raises its error when its turn comes.
@@ -74,7 +80,8 @@ class GenerateMethods(ABC):
             raise OptionError("generate_many takes several prompts; for one, use generate", "prompts")
         requests = (_as_request(item, options) for item in prompts)
         if isinstance(prompts, Collection):
-            return list(self._in_order(requests, len(prompts), progress))
+            checked = [_on_item(self._checked, request, n) for n, request in enumerate(requests)]
+            return list(self._in_order(iter(checked), len(checked), progress))
         return self._in_order(requests, None, progress)
 
     def _in_order(self, requests: Iterator[Request], total: int | None, progress: bool | None) -> Iterator[Completion]:
@@ -90,9 +97,8 @@ class GenerateMethods(ABC):
                 if (request := next(requests, None)) is None:
                     return
                 try:
-                    queue.append(self.submit(request))
+                    queue.append(_on_item(self.submit, request, n_submitted))
                 except Error as error:
-                    error.add_note(f"in item {n_submitted} of the prompts, counting from 0")
                     refusal = error
                 else:
                     unfinished.append(queue[-1])
@@ -117,6 +123,14 @@ class GenerateMethods(ABC):
         import asyncio
 
         return await asyncio.to_thread(self.submit, request)
+
+
+def _on_item(function: Callable[[Request], T], request: Request, number: int) -> T:
+    try:
+        return function(request)
+    except Error as error:
+        error.add_note(f"in item {number} of the prompts, counting from 0")
+        raise
 
 
 def _as_request(item: Prompt | Request, options: Options) -> Request:

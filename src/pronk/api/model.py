@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import reprlib
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pronk.api.adapters import Adapters, no_adapters
+from pronk.api.adapters import Adapters, no_adapters, unknown_adapter, weighted
 from pronk.api.chat import ChatMethods
 from pronk.api.generate import GenerateMethods
 from pronk.api.infill import InfillMethods
@@ -144,6 +146,13 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
 
     def __repr__(self) -> str:
         return f"<pronk.Model {self.name}>"
+
+    def _checked(self, request: Request) -> Request:
+        prompt = self._jobs.make(request).prompt
+        for name, _ in weighted(request.options.get("adapter"), "adapter"):
+            if str(name) not in self.adapters:
+                raise unknown_adapter(name, self.adapters)
+        return replace(request, prompt=array("i", prompt))
 
     def _rows(self, ids: list[int], count: int, adapter: Hashable, hidden: bool) -> Floats:
         """The logits or hidden states of the last `count` tokens."""

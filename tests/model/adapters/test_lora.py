@@ -265,7 +265,7 @@ def test_idle_adapters_move_to_disk_and_come_back_unchanged(tmp_path, monkeypatc
     ]
     n_bytes = sum(values.nbytes for values in load_file(lora("llama").path / "adapter_model.safetensors").values())
     monkeypatch.setattr("pronk.api.adapters.total_memory", lambda: 8 * 2 * n_bytes)
-    monkeypatch.setattr("pronk.model.adapters.store.cache_directory", lambda: tmp_path / "cache")
+    monkeypatch.setattr("pronk.model.adapters.shelf.cache_directory", lambda: tmp_path / "cache")
     model, alive = load("llama"), []
     for n in range(6):
         model.load_adapter(str(n), shutil.copytree(lora("llama", seed=1 + n % 2).path, tmp_path / "source"))

@@ -50,7 +50,7 @@ class Stored:
         self.on_disk: tuple[_File, slice] | None = None
 
 
-class AdapterStore:
+class Shelf:
     """Any thread may call it. Only those that must read or write wait for each other."""
 
     def __init__(self, budget_bytes: int) -> None:
