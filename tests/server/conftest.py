@@ -3,11 +3,10 @@ import shutil
 import pytest
 
 from tests.model.adapters.peft_models import lora
+from tests.server.coder import write_coder
 from tests.server.process import KEY, serve
 from tests.shared import smollm2
 from tests.tiny import tiny_model
-
-FIM_TOKENS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"]
 
 
 @pytest.fixture(scope="package")
@@ -19,15 +18,7 @@ def smol():
 
 @pytest.fixture(scope="package")
 def coder_folder(tmp_path_factory):
-    """A random StarCoder2 that can fill in the middle."""
-    from tokenizers import Tokenizer
-
-    folder = tmp_path_factory.mktemp("models") / "coder"
-    shutil.copytree(tiny_model("starcoder2", vocab_size=324, max_position_embeddings=4096).path, folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(FIM_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+    return write_coder(tmp_path_factory.mktemp("models") / "coder", "starcoder2")
 
 
 @pytest.fixture(scope="package")

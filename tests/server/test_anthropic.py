@@ -1,4 +1,5 @@
 import json
+from typing import Literal
 
 import anthropic
 import jsonschema
@@ -83,3 +84,18 @@ def test_errors_have_the_dialects_shape(create):
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\]\.content\[0\].*image") as raised:
         create(messages=[{"role": "user", "content": [image]}])
     assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
+
+
+def test_the_clients_own_tool_runner_and_list_of_models(smol):
+    client, asked = anthropic.Anthropic(base_url=smol.url, api_key=KEY, _strict_response_validation=True), []
+
+    @anthropic.beta_tool
+    def weather(city: Literal["Rome"]) -> str:
+        """The weather in a city."""
+        asked.append(city)
+        return "Snow"
+
+    fields = {"model": "smol", "max_tokens": 60, "messages": QUESTION, "tool_choice": {"type": "any"}}
+    replies = list(client.beta.messages.tool_runner(**fields, tools=[weather], max_iterations=2, extra_body=GREEDY))
+    assert [reply.stop_reason for reply in replies] == ["tool_use"] * 2 and asked[0] == "Rome"
+    assert [card.max_input_tokens for card in client.models.list()] == [8192]

@@ -48,6 +48,7 @@ MISTAKES = [
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     (MESSAGES, {"max_tokens": None}, "max_tokens"),
+    (MESSAGES, {"messages": [{"role": "a\nb"}]}, "messages[0]"),
     (MESSAGES, {"container": "a"}, "container"),
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
@@ -77,7 +78,13 @@ def test_a_mistake_is_a_400_that_names_the_field(tiny, usual, path, fields, name
     answer = tiny.call(path, GOOD[path] | fields | streams)
     error = answer.json["error"]
     assert (answer.status, error["type"]) == (400, "invalid_request_error")
+    assert "\n" not in error["message"]
     assert name in error["message"] and (path == MESSAGES or error["param"] == name)
+
+
+def test_zero_tokens_does_not_mean_no_limit(tiny, usual):
+    answer = tiny.call(TEXT, {"prompt": [5, 6, 7], "echo": True, "logprobs": 1, "max_tokens": 0}).json
+    assert answer["usage"]["completion_tokens"] == 0 and len(answer["choices"][0]["logprobs"]["token_logprobs"]) == 3
 
 
 @pytest.mark.parametrize("body", ['{"prompt": "你好"}'.encode("gbk"), b"", b"[]", b"{", b"[" * 100_000], ids=len)

@@ -73,3 +73,12 @@ def test_continue_and_the_api_agree(tiny, coder_folder):
     assert continuation(tiny, prompt, stop=stops, logit_bias={"323": 100}) == ""
     with pronk.load(coder_folder) as model:
         assert model.infill(before, after, max_tokens=8, temperature=0).text == expected
+
+
+def test_llama_vim_instruct(tiny):
+    common = {"model": "", "id_slot": 0, "cache_prompt": True, "messages": [{"role": "user", "content": "x = 1\n" * 9}]}
+    warm_up = {"samplers": [], "n_predict": 0, "stream": False, "response_fields": [""]}
+    assert tiny.call("/v1/chat/completions", common | warm_up).json["usage"]["completion_tokens"] == 0
+    sampling = {"min_p": 0.1, "temperature": 0.1, "samplers": ["min_p", "temperature"], "stream": True}
+    events = tiny.call("/v1/chat/completions", common | sampling | says("x = 2")).events
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == "x = 2"

@@ -104,6 +104,11 @@ def test_the_log_and_metrics_count_but_hold_no_text(smol):
         lambda: re.search(r"POST /v1/completions 200 \d+ ms model=\S+ prompt=2 cached=0 new=7", smol.log.read_text())
     )
     assert smol.metric("time_to_first_token_seconds_count") == before + 1
+    smol.call(TEXT, {"prompt": "a", "grammar": "secret ::="})
+    smol.call(TEXT, {"prompt": "a", "model": "secret"})
+    wait_until(
+        lambda: re.search(r"400 \d+ ms field=grammar\n.* field=model code=model_not_found", smol.log.read_text())
+    )
     assert "secret" not in smol.log.read_text() + smol.call("/metrics").text
 
 

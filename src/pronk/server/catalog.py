@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import reprlib
-import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from pronk.text.chat import ChatTemplate
     from pronk.text.tokenizer import Tokenizer
 
-_STARTED = int(time.time())
+_STARTED = datetime.now(UTC).replace(microsecond=0)
 
 
 class Submitted(Protocol):
@@ -71,16 +72,12 @@ class Target:
     adapter: str | None = None
 
     def card(self) -> dict[str, Any]:
-        """Its entry in the list of models."""
-        lineage = {"root": self.name, "parent": self.model.name if self.adapter else None}
-        return {
-            "id": self.name,
-            "object": "model",
-            "created": _STARTED,
-            "owned_by": "pronk",
-            **lineage,
-            "max_model_len": self.model.longest_sequence,
-        }
+        """Its entry in the list of models, which the clients of OpenAI, vLLM and Anthropic all read."""
+        name, length = self.name, self.model.longest_sequence
+        openai = {"id": name, "object": "model", "created": int(_STARTED.timestamp()), "owned_by": "pronk"}
+        vllm = {"root": name, "parent": self.model.name if self.adapter else None, "max_model_len": length}
+        anthropic = {"type": "model", "display_name": name, "created_at": _STARTED.isoformat(), "lifecycle": "active"}
+        return openai | vllm | anthropic | {"max_input_tokens": length}
 
 
 class Catalog:
@@ -88,9 +85,8 @@ class Catalog:
 
     def __init__(self, models: Sequence[Servable], aliases: Sequence[str] = ()) -> None:
         self.models, self._aliases = models, ("default", *aliases)
-        names = [target.name for target in self]
-        for name in names:
-            if names.count(name) > 1:
+        for name, count in Counter(target.name for target in self).items():
+            if count > 1:
                 raise OptionError(f"two of the models and adapters are named {name!r}", "model")
 
     def __iter__(self) -> Iterator[Target]:
@@ -99,9 +95,11 @@ class Catalog:
             yield from (Target(name, model, name) for name in model.adapters)
 
     def find(self, name: str | None) -> Target:
-        for target in self:
-            if target.name == name:
-                return target
+        for model in self.models:
+            if name == model.name:
+                return Target(model.name, model)
+            if name and name in model.adapters:
+                return Target(name, model, name)
         if not name or any(fnmatchcase(name, alias) for alias in self._aliases):
             return next(iter(self))
         known = reprlib.Repr()

@@ -22,17 +22,17 @@ class Guard:
         self._is_local = is_loopback(config.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        problem = self.objection(scope) if scope["type"] == "http" else None
+        problem = scope["problem"] = self.objection(scope) if scope["type"] == "http" else None
         await (refusal(problem, scope["path"]) if problem else self._app)(scope, receive, send)
 
     def objection(self, scope: Scope) -> Problem | None:
         headers, config = Headers(scope=scope), self._config
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if not self._answers_to(re.sub(r":\d+$", "", host).strip("[]")):
-            return Problem(403, f"the Host {host[:100]!r} is not this server's; --allow-host admits it")
+            return Problem(403, f"the Host {host[:100]!r} is not this server's; --allow-host admits it", "Host")
         own = (f"http://{host}", f"https://{host}")
         if origin and origin not in (*own, *config.allowed_origins) and "*" not in config.allowed_origins:
-            return Problem(403, f"the Origin {origin[:100]!r} is another site; --allow-origin admits it")
+            return Problem(403, f"the Origin {origin[:100]!r} is another site; --allow-origin admits it", "Origin")
         if config.api_key and not _PUBLIC.fullmatch(scope["path"]):
             scheme, _, token = headers.get("authorization", "").partition(" ")
             keys = (token.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))

@@ -76,13 +76,19 @@ class Monitor:
             await self._app(scope, receive, watch)
         finally:
             if scope["type"] == "http":
-                self._record(scope, scope.get("failure", status) if finished else _GONE, time.perf_counter() - started)
+                status = problem.status if (problem := scope.get("problem")) else status  # a stream began with 200
+                self._record(scope, status if finished else _GONE, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         metrics, route = self._metrics, getattr(scope.get("route"), "path", "other")
         metrics.requests.labels(route, status).inc()
         metrics.duration.labels(route).observe(seconds)
         line = f"{scope['method']} {quote(scope['path'])[:100]} {status} {1000 * seconds:.0f} ms"
+        if problem := scope.get("problem"):  # for clients that show no errors. The message could quote the request
+            causes = {"field": problem.field, "code": problem.code}
+            line += "".join(
+                f" {name}={quote(value, '[]', errors='replace')[:100]}" for name, value in causes.items() if value
+            )
         exchange: Exchange | None = scope.pop("exchange", None)
         if exchange and exchange.results:
             usage, model = exchange.usage(exchange.results), exchange.target.model.name

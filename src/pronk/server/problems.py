@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pronk.engine.driver import CancelledError
-from pronk.errors import ContextError, DeviceError, Error, NumericError
+from pronk.errors import CancelledError, ContextError, DeviceError, Error, NumericError
 from pronk.server.catalog import NotFoundError
 
 # The fields from which each of the engine's options can come, if not from one of its own name.
@@ -65,4 +64,5 @@ class Problem(Error):
         return {"error": {"message": self.message, "type": self.kind, "param": self.field, "code": self.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
-        return {"type": "error", "error": {"type": self.kind, "message": self.message}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": self.kind, "message": self.message, **details}}

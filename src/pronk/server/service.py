@@ -48,7 +48,7 @@ class Queue:
 
 
 class Endpoint:
-    """An ASGI application. It leaves its exchange, and any failure of a stream, in the scope for the log."""
+    """An ASGI application. It leaves its exchange, and any problem, in the scope for the log."""
 
     def __init__(self, handler: Handler, queue: Queue, threads: ThreadPoolExecutor) -> None:
         self._handler, self._queue, self._threads = handler, queue, threads
@@ -61,8 +61,8 @@ class Endpoint:
                 await while_connected(receive, self._answer(body, fields, scope, receive, send))
         except (Exception, asyncio.CancelledError) as error:
             problem = problem_of(error, fields)
+            scope["problem"] = problem
             if scope.get("streaming"):
-                scope["failure"] = problem.status
                 await send_text(send, scope["exchange"].failure(problem), more=False)
             else:
                 await refusal(problem, scope["path"])(scope, receive, send)

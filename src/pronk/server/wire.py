@@ -24,6 +24,7 @@ log = logging.getLogger("pronk.server")
 # Waking up to write takes a core from the model, so all streams are written together, at most this often.
 WRITE_SECONDS = 0.025
 _KEEP_ALIVE_SECONDS = 15
+_MOST_EVENTS = 256  # in one write: a client that fell behind must not hold up the others while it catches up
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -106,6 +107,8 @@ async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitte
             async for text in exchange.events(handles):
                 pending.append(text)
                 ready.set()
+                if len(pending) >= _MOST_EVENTS:
+                    may_read.clear()
                 await may_read.wait()
         finally:
             ready.set()
@@ -124,13 +127,14 @@ async def send_stream(send: Send, exchange: Exchange, handles: Sequence[Submitte
                 ready.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ready.wait(), _KEEP_ALIVE_SECONDS)
+            is_behind = not may_read.is_set()
             may_read.clear()
             text, ended = "".join(pending) or ":\n\n", reader.done()  # a comment keeps the connection alive
             pending.clear()
             await send_text(send, text, more=not ended or reader.exception() is not None)
             if ended:
                 return reader.result()
-            if n_writes:  # some dialects write once before the first token
+            if n_writes and not is_behind:  # some dialects write once before the first token
                 await asyncio.wait([end], timeout=WRITE_SECONDS - time.monotonic() % WRITE_SECONDS)
     finally:
         reader.cancel()

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field
 
 from pronk.api.chat import ChatOptions, Turn
+from pronk.api.jobs import read_stops
 from pronk.engine.results import Completion
 from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.blocks import Block, Blocks, Entry, as_messages
@@ -124,9 +125,9 @@ class CountBody(Generating):
     context_management: ContextManagement | None = None
 
     def answer(self, target: Target) -> Json:
-        return {"input_tokens": len(self.turn(target, None).request.prompt)}
+        return {"input_tokens": len(self.turn(target).request.prompt)}
 
-    def turn(self, target: Target, max_tokens: int | None) -> Turn:
+    def turn(self, target: Target, max_tokens: int | None = None, limit: int | None = None) -> Turn:
         entries: list[Entry] = []
         if self.system:
             UserMessage(role="system", content=text_of(self.system)).append_to(entries)
@@ -144,21 +145,26 @@ class CountBody(Generating):
             "continue_final": bool(entries) and isinstance(entries[-1], Block),
             "template_variables": variables,
             **self.options(target, max_tokens, output.format),
-            "stop": self.stop_sequences or self.stop,
+            "stop": [*(self.stop_sequences or ()), *read_stops(self.stop or ())],
         }
-        return Turn(target.model.template, as_messages(entries), options)
+        return Turn(target.model.template, as_messages(entries), options, limit)
 
 
 class MessagesBody(CountBody):
     max_tokens: int
+    thread: Json | None = Field(None, description="Refused")
 
     def exchange(self, target: Target) -> Exchange:
+        if self.thread is not None:  # at this code, the client's tool runner goes on without threads
+            cause = "thread is not supported; send the whole conversation"
+            raise Problem(400, cause, "thread", "thread_unsupported_request")
         return MessagesExchange(self, target)
 
 
 class MessagesExchange(Exchange):
     def __init__(self, body: MessagesBody, target: Target) -> None:
-        self._turn, self._stops = body.turn(target, body.max_tokens), body.stop_sequences or ()
+        self._turn = body.turn(target, body.max_tokens, target.model.longest_sequence)
+        self._stops = body.stop_sequences or ()
         self._shows_thinking = not (body.thinking and body.thinking.display == "omitted")
         super().__init__(target, [self._turn.request], body.stream, "msg_")
 

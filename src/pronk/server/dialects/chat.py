@@ -12,7 +12,6 @@ from pronk.errors import OptionError
 from pronk.server.catalog import Submitted, Target
 from pronk.server.dialects.bodies import (
     Format,
-    Generating,
     Items,
     Json,
     Part,
@@ -23,6 +22,7 @@ from pronk.server.dialects.bodies import (
     effort_variables,
 )
 from pronk.server.dialects.exchange import Exchange, event
+from pronk.server.dialects.llama_cpp import LlamaCppSampling
 from pronk.server.dialects.logprobs import chat_logprobs
 from pronk.text import reply
 
@@ -53,8 +53,8 @@ class Tool(Part):
     function: Json
 
 
-class ChatBody(Generating):
-    harmless = Generating.harmless | {"store", "prediction"}
+class ChatBody(LlamaCppSampling):
+    harmless = LlamaCppSampling.harmless | {"store", "prediction", "response_fields"}
     messages: Items[Message] = Field(min_length=1)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -93,7 +93,7 @@ class ChatExchange(Exchange):
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
         }
         messages = [{**dict(message), "content": text_of(message.content)} for message in body.messages]
-        self._turn = Turn(target.model.template, messages, options)
+        self._turn = Turn(target.model.template, messages, options, target.model.longest_sequence)
         self._stream_options = body.stream_options
         super().__init__(target, [replace(self._turn.request, n=body.n)], body.stream, "chatcmpl-")
 

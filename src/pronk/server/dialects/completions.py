@@ -35,11 +35,11 @@ def each_prompt(given: Prompts, field: str) -> Sequence[Prompt]:
     return cast(Sequence[Prompt], [given] if isinstance(given, str) or isinstance(given[0], int) else given)
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, limit: int | None) -> list[int]:
     try:
-        return encode_prompt(tokenizer, prompt) if isinstance(prompt, str) else list(prompt)
+        return encode_prompt(tokenizer, prompt, limit) if isinstance(prompt, str) else list(prompt)
     except OptionError as error:
-        raise OptionError(str(error), "prompt") from None
+        raise type(error)(str(error), "prompt") from None
 
 
 class CompletionBody(Generating):
@@ -79,7 +79,7 @@ class CompletionExchange(Exchange):
             except UnsupportedError as error:
                 if suffix:  # with nothing after the gap, any model can fill it
                     raise OptionError(str(error), "suffix") from None
-        return Request(prompt_ids(model.tokenizer, prompt), options)
+        return Request(prompt_ids(model.tokenizer, prompt, model.longest_sequence), options)
 
     def response(self, results: Sequence[Completion]) -> Json:
         choices = [

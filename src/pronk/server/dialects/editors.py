@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Literal
 
 from pydantic import Field
 
@@ -13,45 +12,25 @@ from pronk.api.infill import infill_request
 from pronk.engine.request import Options, Request
 from pronk.engine.results import Completion, Timings
 from pronk.server.catalog import Servable, Submitted, Target
-from pronk.server.dialects.bodies import Format, Generating, Items, Json, Part, Values
+from pronk.server.dialects.bodies import Format, Items, Json, Part, Values
 from pronk.server.dialects.exchange import Exchange, event
+from pronk.server.dialects.llama_cpp import LlamaCppSampling
 
 _USUAL_MIDDLE_TOKENS = 256
-_SWITCHED_OFF: dict[str, Options] = {
-    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "top_k": {"top_k": 0},
-    "top_p": {"top_p": 1},
-    "min_p": {"min_p": 0},
-    "temperature": {"temperature": 1},
-}
 
 
-class EditorBody(Generating):
-    harmless = Generating.harmless | {"id_slot", "t_max_prompt_ms", "n_keep", "n_cache_reuse"}
+class EditorBody(LlamaCppSampling):
     prompt: str | Values[int]
-    n_predict: int = Field(-1, ge=-1, description="-1 sets no limit")
     n_indent: int = Field(0, ge=0, le=10_000, description="End before a line that is indented less")
     t_max_predict_ms: float = Field(0, description="After this long, end at the next newline; 0 sets no limit")
-    samplers: Values[Literal["penalties", "top_k", "top_p", "min_p", "temperature", "infill"]] | None = None
-    repeat_penalty: float | None = None
     json_schema: Json | None = None
     response_fields: Values[str] | None = Field(None, max_length=100)
-    mirostat: Literal[0] | None = None
-    n_probs: Literal[0] | None = None
-    n_cmpl: Literal[1] | None = None
 
     def exchange(self, target: Target) -> Exchange:
         shape = None if self.json_schema is None else Format(type="json_schema", schema=self.json_schema)
-        options = self.options(target, None if self.n_predict < 0 else self.n_predict, shape)
+        options = self.options(target, None, shape)
         if self.seed == -1:
             del options["seed"]
-        if self.repeat_penalty is not None:
-            options["repetition_penalty"] = self.repeat_penalty
-        if self.samplers is not None:
-            for name in _SWITCHED_OFF.keys() - set(self.samplers):
-                options |= _SWITCHED_OFF[name]
-            if "infill" in self.samplers:  # llama.cpp's drops all but the few likeliest tokens
-                options["temperature"] = 0
         return EditorExchange(self, target, *self._request(target.model, options))
 
     def _request(self, model: Servable, options: Options) -> tuple[Request, bool]:
@@ -117,10 +96,8 @@ class EditorExchange(Exchange):
             yield text[n_sent : end.end() if end else None]
             if end:
                 handle.cancel()
-                counts, timings = (
-                    (len(handle.prompt), handle.n_cached_tokens),
-                    Timings(0, first_at - started, now - first_at),
-                )
+                counts = len(handle.prompt), handle.n_cached_tokens
+                timings = Timings(0, first_at - started, now - first_at)
                 self.results = [Completion(text[: end.end()], tokens, "length", None, *counts, timings)]
                 return
         await self.collect([handle])

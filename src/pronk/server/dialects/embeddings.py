@@ -24,7 +24,7 @@ class EmbeddingBody(Body):
         model, given = target.model, each_prompt(self.input, "input")
         if len(given) > MAX_INPUTS:
             raise OptionError(f"input may hold at most {MAX_INPUTS:,} items", "input")
-        prompts, data = [prompt_ids(model.tokenizer, prompt) for prompt in given], list[Json]()
+        prompts, data = [prompt_ids(model.tokenizer, each, model.longest_sequence) for each in given], list[Json]()
         while len(data) < len(prompts) and not abandoned():
             for vector in model.embed(prompts[len(data) : len(data) + _SLICE], adapter=target.adapter).astype("<f4"):
                 if self.dimensions not in (None, len(vector)):

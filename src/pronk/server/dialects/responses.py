@@ -134,7 +134,9 @@ class ResponsesExchange(Exchange):
             **body.options(target, body.max_output_tokens, body.text.format if body.text else None),
         }
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        self._turn = Turn(target.model.template, system + as_messages(self._entries), options)
+        self._turn = Turn(
+            target.model.template, system + as_messages(self._entries), options, target.model.longest_sequence
+        )
         super().__init__(target, [self._turn.request], body.stream, "resp_")
 
     def response(self, results: Sequence[Completion]) -> Json:

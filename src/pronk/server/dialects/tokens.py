@@ -14,7 +14,7 @@ class TokenizeBody(Body):
 
     def answer(self, target: Target) -> Json:
         tokenizer = target.model.tokenizer
-        tokens = prompt_ids(tokenizer, self.prompt) if self.add_special_tokens else tokenizer.encode(self.prompt)
+        tokens = prompt_ids(tokenizer, self.prompt, None) if self.add_special_tokens else tokenizer.encode(self.prompt)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": target.model.longest_sequence}
 
 
