@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,9 @@ import pronk
 from pronk.cli import main
 from pronk.engine.request import Request
 from pronk.server.batch import Batch, lines
+from tests.model.adapters.peft_models import lora
 from tests.shared import data
+from tests.tiny import tiny_model
 
 MESSAGES = [{"role": "user", "content": "Tell me a story"}]
 SCHEMA = {
@@ -94,7 +97,17 @@ def test_flags_are_defaults_that_a_line_can_overrule(job):
     assert re.fullmatch("[a-z]{30}", whole) and whole.startswith(cut) and cut != whole and other == "7"
 
 
-def test_a_bad_line_costs_one_row(job, monkeypatch):
+def test_a_line_gets_the_adapters_unless_it_chooses(job, tmp_path):
+    job.model, adapter = str(tiny_model("llama").path), shutil.copytree(lora("llama").path, tmp_path / "v1.5")
+    choices = [{}, {"model": "v1.5"}, {"adapter": "v1.5"}, {"model": "llama"}, {"adapter": {}}]
+    job.write(*({"prompt": "Once", **choice} for choice in choices))
+    assert job.run("--adapter", str(adapter), "-t", "0", "--max-tokens", "9") == 0
+    with pronk.load(job.model, adapters={"a": adapter}) as model:
+        tuned, base = (model.generate("Once", temperature=0, max_tokens=9, adapter=name).text for name in ("a", None))
+    assert job.texts() == [tuned] * 3 + [base] * 2 and tuned != base
+
+
+def test_a_bad_line_costs_one_row(job, monkeypatch, capsys):
     monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 20_000)
     faults = {
         b'{"prompt": ': "not JSON",
@@ -114,6 +127,7 @@ def test_a_bad_line_costs_one_row(job, monkeypatch):
     first, last = stories(2)
     job.write(first, *faults, last)
     assert job.run() == 0
+    assert "the last error was on line" in capsys.readouterr().err
     good, *bad, also_good = job.rows()
     assert good["error"] is None and also_good["error"] is None and also_good["line"] == len(faults) + 2
     for row, cause in zip(bad, faults.values(), strict=True):
@@ -200,6 +214,20 @@ def test_another_jobs_file_is_left_alone(job, capsys, change):
     before = job.output.read_bytes()
     assert job.run(*flags) == 1
     assert "is not a result of this input" in capsys.readouterr().err and job.output.read_bytes() == before
+
+
+def test_a_model_that_was_saved_again_is_another_job_but_a_copy_is_not(job, tmp_path, capsys):
+    job.model = str(shutil.copytree(tiny_model("llama").path, tmp_path / "model"))
+    flags = ["--merge", str(shutil.copytree(lora("llama", 1).path, tmp_path / "adapter"))]
+    job.write(*stories(1))
+    job.run(*flags)
+    for seed, status in [(2, 1), (1, 0)]:
+        shutil.copy(lora("llama", seed).path / "adapter_model.safetensors", tmp_path / "adapter")
+        assert job.run(*flags) == status
+    shutil.copy(tiny_model("mistral").path / "model.safetensors", job.model)
+    assert job.run(*flags) == 1 and capsys.readouterr().err.count("files have changed") == 2
+    job.output.write_text(json.dumps({k: v for k, v in job.rows()[0].items() if k != "fingerprint"}) + "\n")
+    assert job.run(*flags) == 0
 
 
 def test_two_runs_cannot_share_an_output(job, capsys):

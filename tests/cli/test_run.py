@@ -63,6 +63,23 @@ def test_a_prompt_is_the_same_from_an_argument_a_file_or_a_pipe(cli, story, tmp_
     assert cli(*common, stdin=b"Tom ran.\nHe\n").out == want
 
 
+def test_piped_text_is_never_dropped_in_silence(story):
+    def run(*flags):
+        command = [sys.executable, "-m", "pronk", "run", story, "The end", "--max-tokens", "0", *flags]
+        return subprocess.run(command, input="Once\n", capture_output=True, text=True, check=True)
+
+    assert "standard input was not read" in run().stderr
+    joined = run("-f", "-")
+    assert joined.stdout == "Once\n\nThe end\n" and "standard input" not in joined.stderr
+
+
+def test_a_model_cannot_drive_the_terminal(cli, story, monkeypatch):
+    arguments = "run", story, "Once", "--regex", r"\x1b\[2J"
+    assert cli(*arguments).out == "\x1b[2J\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli(*arguments).out == "\u241b[2J\n"
+
+
 def test_a_chat_model_answers_by_its_template(cli):
     question, system = "What is the capital of France?", "Answer in one sentence."
     printed = cli("run", smollm2(), question, "--system-prompt", system, "-t", 0)

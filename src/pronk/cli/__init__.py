@@ -33,19 +33,14 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if not arguments or arguments[0] not in COMMANDS:
-        _overview().parse_args(arguments or ["--help"])
+    args = parse(arguments)
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # NumPy's idle threads would spin against ours at start-up
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed
 
-    command = import_module(f"pronk.cli.{arguments[0]}")
-    parser = _Parser(prog=f"pronk {arguments[0]}", description=command.__doc__, allow_abbrev=False)
-    command.add_arguments(parser)
-    nests = any(action.nargs == argparse.PARSER for action in parser._actions)
     try:
-        command.run(parser.parse_args(arguments[1:]) if nests else parser.parse_intermixed_args(arguments[1:]))
+        args.run(args)
         sys.stdout.flush()
     except Error as error:
         print("pronk:", " ".join(str(error).splitlines()), file=sys.stderr)
@@ -60,6 +55,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("pronk:", str(error) or "out of memory", file=sys.stderr)
         return 1
     return 0
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Exits after printing help, or a mistake. The result's `run` is the command's."""
+    if not arguments or arguments[0] not in COMMANDS:
+        _overview().parse_args(arguments or ["--help"])
+    parser = parser_of(arguments[0])
+    nests = any(action.nargs == argparse.PARSER for action in parser._actions)
+    return parser.parse_args(arguments[1:]) if nests else parser.parse_intermixed_args(arguments[1:])
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    command = import_module(f"pronk.cli.{name}")
+    parser = _Parser(prog=f"pronk {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.set_defaults(run=command.run)
+    return parser
 
 
 def _finish_output() -> None:

@@ -7,14 +7,14 @@ hold for the lines that do not say otherwise.
 from __future__ import annotations
 
 import argparse
-import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pronk.cli import flags
 from pronk.cli.cluster_flags import add_cluster_flags, open_model
+from pronk.cli.terminal import notice
 
 if TYPE_CHECKING:
     from pronk.server.batch import Batch
@@ -38,10 +38,10 @@ def run(args: argparse.Namespace) -> None:
     from pronk.server.batch import WIDTH, Batch
 
     options, loading = flags.generation_options(args), flags.load_options(args)
-    job = _identity({"model": args.model} | {name: loading.get(name) for name in loading.keys() - _RESOURCES})
-    with Batch(args.input, args.output, job=job, defaults=_as_fields(options)) as batch:
+    job = {"model": args.model} | {name: loading.get(name) for name in sorted(loading.keys() - _RESOURCES)}
+    with Batch(args.input, args.output, job=_identity(job), defaults=_as_fields(options), files=_paths(job)) as batch:
         if batch.rows.count == batch.total:
-            print(f"[{args.output} is complete: {_counts(batch)}]", file=sys.stderr)
+            notice(f"{args.output} is complete: {_counts(batch)}")
             return
         with open_model(args.model, args, loading) as model:
             model.submit(Request([0], options)).cancel()  # or a bad flag would fail every line
@@ -58,6 +58,17 @@ def _identity(value: object) -> str:
     if isinstance(value, Mapping):
         return repr(sorted((name, _identity(each)) for name, each in value.items()))
     return str(Path(value).resolve() if isinstance(value, str) and Path(value).exists() else value)
+
+
+def _paths(value: object) -> Iterator[Path]:
+    """Every text in `value`, as a path. Those that name no file count for nothing."""
+    if isinstance(value, str):
+        yield Path(value)
+    elif isinstance(value, Mapping):
+        yield from _paths([each for _, each in sorted(value.items())])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _paths(each)
 
 
 def _as_fields(options: Mapping[str, object]) -> dict[str, object]:
@@ -84,4 +95,6 @@ def _report(batch: Batch, seconds: float) -> None:
     parts = [_counts(batch), f"{n_new:,} new in {seconds:,.1f} s ({n_new / seconds:,.1f} a second)"]
     if batch.rows.count < batch.total:
         parts.append("the same command carries on from here")
-    print(f"[{'; '.join(parts)}]", file=sys.stderr)
+    notice("; ".join(parts))
+    if batch.rows.last_failure:
+        notice(f"the last error was on {batch.rows.last_failure}")

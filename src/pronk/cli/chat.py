@@ -6,38 +6,34 @@ Piped input gives one message on each line. Replies go to stdout; reasoning and 
 from __future__ import annotations
 
 import argparse
-import io
-import os
 import signal
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, takewhile
-from typing import TYPE_CHECKING, TextIO, cast
+from contextlib import contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, cast
 
 from pronk.cli import flags
 from pronk.cli.cluster_flags import add_cluster_flags, open_model
 from pronk.cli.run import LLAMA2C_STEPS, is_llama2c
-from pronk.errors import ContextError, OptionError
+from pronk.cli.terminal import FENCE, is_typed, notice, read_messages, write
+from pronk.errors import CancelledError, ContextError, OptionError
 
 if TYPE_CHECKING:
     from pronk.api.chat import ChatOptions, Reply, Turn
     from pronk.api.model import Model
     from pronk.engine.handle import Handle
 
-_FENCE = '"""'
 _HELP = f"""\
 /retry         answer the last message again
 /undo          forget the last message and its reply
 /clear         forget everything but the system prompt
 /system TEXT   change the system prompt; alone, remove it
 /exit          leave, as Ctrl-D does
-{_FENCE}            on a line by itself, opens and closes a message of several lines
+{FENCE}            on a line by itself, opens and closes a message of several lines
 Ctrl-C         stop the reply, or drop the line"""
 _MOST_RESERVED = 2048  # tokens kept free for a reply of unknown length
-# A model's text must not drive the terminal, so control characters are shown as their pictures.
-_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | dict.fromkeys(range(127, 160), "�")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,23 +65,22 @@ def _converse(args: argparse.Namespace, first_message: str, steps: int | None) -
         if steps is not None and not 0 < steps < model.context:
             steps = model.context
         conversation = Conversation(model, options, args.system_prompt, steps)
-        is_typed = bool(sys.stdin) and not sys.stdin.closed and sys.stdin.isatty()
-        if is_typed:
-            _notice(f"{model.name}; /help lists the commands")
+        if is_typed():
+            notice(f"{model.name}; /help lists the commands")
         if first_message:
             conversation.say(first_message)
-        messages = _typed_messages() if is_typed else _messages(_piped_lines())
+        messages = read_messages()
         while not conversation.is_over and (text := next(messages, "/exit")).strip() not in ("/exit", "/quit"):
             try:
                 _obey(conversation, text)
             except OptionError as error:
-                if not is_typed:
+                if not is_typed():
                     raise
-                _notice(str(error))
+                notice(str(error))
             except KeyboardInterrupt:
-                if not is_typed:
+                if not is_typed():
                     raise
-                _notice("stopped")
+                notice("stopped")
 
 
 def _obey(conversation: Conversation, text: str) -> None:
@@ -98,13 +93,13 @@ def _obey(conversation: Conversation, text: str) -> None:
             conversation.say(conversation.undo())
         case ["/undo"]:
             conversation.undo()
-            _notice("forgot the last turn")
+            notice("forgot the last turn")
         case ["/clear"]:
             conversation.turns.clear()
-            _notice("forgot the conversation")
+            notice("forgot the conversation")
         case ["/system", *rest]:
             conversation.system = rest[0] if rest else None
-            _notice(f"{'changed' if rest else 'removed'} the system prompt")
+            notice(f"{'changed' if rest else 'removed'} the system prompt")
         case _:
             conversation.say(text)
 
@@ -132,11 +127,11 @@ class Conversation:
             try:
                 for part in stream:
                     if isinstance(part, Reasoning):
-                        _write(part.text, sys.stderr, dim=True)
+                        write(part.text, sys.stderr, dim=True)
                     elif isinstance(part, Content):
-                        _write("\n\n" * is_reasoning, sys.stderr)
+                        write("\n\n" * is_reasoning, sys.stderr)
                         pieces.append(part.text)
-                        _write(part.text, sys.stdout)
+                        write(part.text, sys.stdout)
                     is_reasoning = isinstance(part, Reasoning)
             finally:
                 self.turns.append((text, "".join(pieces)))
@@ -174,7 +169,7 @@ class Conversation:
             raise ContextError(f"that message needs {n_tokens:,} tokens, but the context is {self._room:,}")
         if n_dropped:
             del self.turns[:n_dropped]
-            _notice(f"the context is full: dropped the oldest {'turn' if n_dropped == 1 else f'{n_dropped} turns'}")
+            notice(f"the context is full: dropped the oldest {'turn' if n_dropped == 1 else f'{n_dropped} turns'}")
         return turn
 
     def _counted(self, text: str, steps: int) -> Turn | None:
@@ -186,26 +181,24 @@ class Conversation:
 
     def _run_out(self) -> None:
         self.is_over = True
-        _notice(f"the conversation has reached its {self._steps:,} steps; -n sets them")
+        notice(f"the conversation has reached its {self._steps:,} steps; -n sets them")
 
     def _report(self, reply: Reply) -> None:
         n_new, seconds = len(reply.tokens), reply.timings.generate_seconds
         if reply.finish_reason == "stop":
             if seconds > 1e-3 and n_new > 1 and sys.stderr.isatty():  # a forced reply comes all at once
-                _notice(f"{n_new} tokens at {(n_new - 1) / seconds:,.1f} tok/s")
+                notice(f"{n_new} tokens at {(n_new - 1) / seconds:,.1f} tok/s")
         elif self._steps is not None:
             self._run_out()
         elif n_new == self._options.get("max_tokens"):
-            _notice("cut off by the token limit")
+            notice("cut off by the token limit")
         else:
-            _notice(f"cut off by the context of {self._room:,} tokens")
+            notice(f"cut off by the context of {self._room:,} tokens")
 
 
 @contextmanager
 def _ctrl_c_cancels(handle: Handle) -> Iterator[None]:
     """Holds the KeyboardInterrupt back until the step has ended, so that it never lands inside the engine."""
-    from pronk.engine.driver import CancelledError
-
     usual = signal.signal(signal.SIGINT, lambda *_: handle.cancel())
     try:
         yield
@@ -213,58 +206,3 @@ def _ctrl_c_cancels(handle: Handle) -> Iterator[None]:
         raise KeyboardInterrupt from None
     finally:
         signal.signal(signal.SIGINT, usual)
-
-
-def _messages(lines: Iterator[str]) -> Iterator[str]:
-    for line in lines:
-        yield "\n".join(takewhile(lambda each: each.strip() != _FENCE, lines)) if line.strip() == _FENCE else line
-
-
-def _piped_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.closed:
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-        try:
-            yield from (line.removesuffix("\n") for line in sys.stdin)
-        except UnicodeError:
-            raise OptionError("standard input is not UTF-8 text") from None
-
-
-def _typed_messages() -> Iterator[str]:
-    with suppress(ImportError):  # Windows has none, and its console edits lines itself
-        import readline
-
-        if "libedit" not in str(readline.__doc__):  # so that a paste of several lines is one message
-            readline.parse_and_bind("set enable-bracketed-paste on")
-            readline.parse_and_bind(r'"\e[200~": bracketed-paste-begin')
-    while True:
-        try:
-            yield from _messages(_typed_lines())
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-            _notice("Ctrl-D or /exit leaves")
-        except EOFError:
-            print(file=sys.stderr)
-            return
-
-
-def _typed_lines() -> Iterator[str]:
-    is_fenced = False
-    while True:
-        prompt = "... " if is_fenced else ">>> "
-        if not sys.stdout.isatty():  # `input` would put its prompt among the replies
-            _write(prompt, sys.stderr)
-        line = input(prompt if sys.stdout.isatty() else "")
-        is_fenced ^= line.strip() == _FENCE
-        yield line
-
-
-def _notice(text: str) -> None:
-    _write(f"[{text}]\n", sys.stderr, dim=True)
-
-
-def _write(text: str, stream: TextIO, dim: bool = False) -> None:
-    if text and stream.isatty():
-        text = text.replace("\r", "").translate(_VISIBLE)
-        if dim and "NO_COLOR" not in os.environ and sys.platform != "win32":
-            text = f"\x1b[2m{text}\x1b[0m"
-    print(text, end="", file=stream, flush=True)

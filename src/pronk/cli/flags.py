@@ -54,7 +54,7 @@ class _Pairs(argparse.Action):
     """Collects NAME=VALUE. A bare value is named after its last part."""
 
     def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, pair: Any, _: object = None) -> None:
-        name, value = pair.split("=", 1) if "=" in pair else (Path(pair).stem, pair)
+        name, value = pair.split("=", 1) if "=" in pair else (Path(pair).name.removesuffix(".gguf"), pair)
         pairs = getattr(args, self.dest) or {}
         if name in pairs:
             parser.error(f"the name {name!r} is given twice")
@@ -93,7 +93,7 @@ def generation_options(args: argparse.Namespace) -> Options:
     if options.get("seed") == 0:
         del options["seed"]
     if args.adapters:
-        options["adapter"] = list(args.adapters)
+        options["adapter"] = dict.fromkeys(args.adapters, 1.0)
     if constraint := _constraint(args):
         options["constraint"] = constraint
     return cast("Options", options)

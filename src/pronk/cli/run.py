@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from pronk.cli import flags
 from pronk.cli.cluster_flags import add_cluster_flags, open_model
+from pronk.cli.terminal import is_piped, is_typed, notice, write
 from pronk.errors import OptionError
 from pronk.formats.text_file import read_text
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("text", metavar="PROMPT", nargs="?", help="by default, whatever is piped in")
     parser.add_argument("-i", "--prompt", metavar="PROMPT", help="the prompt, as a flag")
-    parser.add_argument("-f", "--file", metavar="FILE", help="read the prompt from a file, or - for stdin")
+    parser.add_argument("-f", "--file", metavar="FILE", help="text that comes before any PROMPT; - is stdin")
     parser.add_argument(
         "-m",
         "--mode",
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     started = time.perf_counter()
-    flags.one_of(**{"PROMPT": args.text, "--prompt": args.prompt, "--file": args.file})
+    flags.one_of(**{"PROMPT": args.text, "--prompt": args.prompt})
     flags.one_of(**{"--steps": args.steps, "--max-tokens": args.max_tokens})
     flags.one_of(**{"--suffix": args.suffix, "--mode": args.mode})
     prompt = _read_prompt(args)
@@ -66,20 +67,22 @@ def run(args: argparse.Namespace) -> None:
         load_seconds = time.perf_counter() - started
         request, echo = _request(model, prompt, args, options)
         with model.submit(request) as handle:
-            print(echo, end="", flush=True)
+            write(echo, sys.stdout)
             for delta in handle:
-                print(delta.text, end="", flush=True)
+                write(delta.text, sys.stdout)
             print(flush=True)
             _report(handle.results()[0], load_seconds, model.longest_sequence)
+    if args.file is None and is_piped():
+        notice("standard input was not read; -f - puts it before the prompt")
 
 
 def _read_prompt(args: argparse.Namespace) -> str:
-    text = args.prompt if args.text is None else args.text
-    if text not in (None, "-"):
-        return str(text)
-    if text is None and args.file is None and (args.mode == "chat" or not sys.stdin or sys.stdin.isatty()):
-        return ""
-    return read_text(args.file or "-").removesuffix("\n")  # editors and `echo` end with one
+    """A file's text comes before the prompt."""
+    text, files = args.prompt if args.text is None else args.text, [] if args.file is None else [args.file]
+    if text == "-" or (text is None and not files and args.mode != "chat" and sys.stdin and not is_typed()):
+        text, files = None, [*files, "-"]
+    parts = [read_text(file).removesuffix("\n") for file in dict.fromkeys(files)]  # editors and `echo` end with one
+    return "\n\n".join(parts if text is None else [*parts, text])
 
 
 def _request(model: Model, text: str, args: argparse.Namespace, options: Options) -> tuple[Request, str]:
@@ -94,13 +97,14 @@ def _request(model: Model, text: str, args: argparse.Namespace, options: Options
         if not text:
             raise OptionError("there is no prompt: give one, pipe one in, or use pronk chat")
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt is not None else []
-        request = Turn(model.template, [*system, {"role": "user", "content": text}], cast(ChatOptions, options)).request
+        messages = [*system, {"role": "user", "content": text}]
+        request = Turn(model.template, messages, cast(ChatOptions, options), model.context).request
     elif args.system_prompt is not None:
         raise OptionError("a system prompt needs a chat template: use --template, or -m chat")
     elif args.suffix is not None:
         request = infill_request(model.tokenizer, model.longest_sequence, text, args.suffix, options)
     else:
-        request = Request(encode_prompt(model.tokenizer, text), options)
+        request = Request(encode_prompt(model.tokenizer, text, model.context), options)
         echo = "" if args.no_echo or "constraint" in options else text
         if steps is None and args.max_tokens is None and is_llama2c(args.model):
             steps = max(LLAMA2C_STEPS, len(request.prompt))
@@ -132,4 +136,4 @@ def _report(result: Completion, load_seconds: float, context: int) -> None:
     if result.finish_reason == "length":
         is_full = result.n_prompt_tokens + n_new >= context
         parts.append(f"cut off by {f'the context of {context:,} tokens' if is_full else 'the token limit'}")
-    print(f"[{'; '.join(parts)}]", file=sys.stderr)
+    notice("; ".join(parts))

@@ -20,24 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-auth", action="store_true", help="let other machines in without a key")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a further name of this server; repeatable")
     add("--allow-origin", action="append", default=[], metavar="URL", help="a site whose pages may call it; repeatable")
-    add(
-        "--alias", action="append", default=[], metavar="NAME", help="another name for the first model, such as 'gpt-*'"
-    )
+    add("--alias", action="append", default=[], metavar="NAME", help="another name for the first model, like 'gpt-*'")
     add("--adapter-dir", type=Path, metavar="FOLDER", help="let clients load and unload the adapters in this folder")
-    add(
-        "--max-queue",
-        type=positive,
-        default=usual.max_queue,
-        metavar="N",
-        help="sequences running or waiting (default: %(default)s)",
-    )
-    add(
-        "--drain-seconds",
-        type=positive,
-        default=usual.drain_seconds,
-        metavar="N",
-        help="how long requests may go on after SIGTERM (default: %(default)s)",
-    )
+    for flag, default, meaning in (
+        ("--max-queue", usual.max_queue, "sequences running or waiting"),
+        ("--drain-seconds", usual.drain_seconds, "how long requests may go on after SIGTERM"),
+    ):
+        add(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add_load_flags(parser)
     add_cluster_flags(parser)
 

@@ -5,11 +5,12 @@ with Batch("in.jsonl", "out.jsonl", job="what tells this job from others") as ba
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
 from pronk.server.batch.answers import Answerer
+from pronk.server.batch.fingerprint import fingerprint
 from pronk.server.batch.lines import Line, Lines
 from pronk.server.batch.rows import Rows
 from pronk.server.catalog import Servable
@@ -21,15 +22,21 @@ class Batch:
     """Opening one checks both files, so do it before loading the model.
 
     `defaults` are body fields for the lines that lack them. Results in `output` are kept if they come from the same
-    `job`, `defaults` and lines; anything else there is refused, and left as it is.
+    `job`, `defaults`, lines and contents of the model's `files`; anything else there is refused, and left as it is.
     """
 
     def __init__(
-        self, source: str | Path, output: str | Path, *, job: str, defaults: Mapping[str, object] | None = None
+        self,
+        source: str | Path,
+        output: str | Path,
+        *,
+        job: str,
+        defaults: Mapping[str, object] | None = None,
+        files: Iterable[Path] = (),
     ) -> None:
         self._defaults = dict(defaults or {})
         self._lines = Lines(Path(source), salt=repr((job, sorted(self._defaults.items()))))
-        self.rows = Rows(Path(output), self._lines)
+        self.rows = Rows(Path(output), self._lines, fingerprint(files))
         self.total, self.n_resumed = self._lines.count, self.rows.count
 
     def run(self, model: Servable, *, width: int = WIDTH, progress: Callable[[int, int], None] | None = None) -> None:

@@ -31,7 +31,7 @@ class _Envelope(Part):
 
 class Answerer:
     def __init__(self, model: Servable, defaults: Mapping[str, object]) -> None:
-        self._model, self._defaults = model, defaults
+        self._model, self._defaults, self._catalog = model, defaults, Catalog([model])
 
     async def answer(self, line: Line) -> tuple[int, Json]:
         """A failure that is not the line's own is raised, so that it leaves no row and a rerun tries again."""
@@ -50,6 +50,8 @@ class Answerer:
         defaults = {} if kind is EmbeddingBody else dict(self._defaults)
         if "response_format" in given or (isinstance(text := given.get("text"), dict) and text.get("format")):
             defaults.pop("grammar", None)
+        if given.get("model"):  # it chooses the adapter, or none
+            defaults.pop("adapter", None)
         if kind is ResponsesBody:
             defaults["max_output_tokens"] = defaults.pop("max_tokens", None)
         return defaults | given
@@ -69,7 +71,7 @@ class Answerer:
     def _target(self, name: str | None) -> Target:
         """Files made for another service name its models. With adapters, though, a wrong name may be a misspelling."""
         if name and self._model.adapters:
-            return Catalog([self._model]).find(name)
+            return self._catalog.find(name)
         return Target(self._model.name, self._model)
 
 

@@ -21,11 +21,12 @@ _ROW_START = b'{"id":"batch_req_'
 class Rows:
     """Holds the file, locked against other runs, until it is closed."""
 
-    def __init__(self, path: Path, lines: Lines) -> None:
+    def __init__(self, path: Path, lines: Lines, fingerprint: str) -> None:
         if path.name == "-" or (path.exists() and not path.is_file()):
             raise OptionError(f"{path} is not a regular file, which the output must be so that the job can resume")
         self.path, self._lines, self._done = path, lines, bytearray(len(lines.digests))
         self.count = self.n_failed = 0
+        self._fingerprint, self.last_failure = fingerprint, ""
         try:
             self._file = path.open("a+b")
         except OSError as error:
@@ -47,11 +48,13 @@ class Rows:
         error = None if status == 200 else {**body["error"], "code": body["error"]["code"] or body["error"]["type"]}
         row = {"id": name, "custom_id": line.custom_id, "line": line.number, "response": response, "error": error}
         try:
-            self._file.write(f"{to_json(row)}\n".encode())
+            self._file.write(f"{to_json(row | {'fingerprint': self._fingerprint})}\n".encode())
             self._file.flush()
         except OSError as failure:
             raise OptionError(f"{self.path}: {failure.strerror}") from None
         self._count(line.number, error)
+        if error:
+            self.last_failure = f"line {line.number}: {error['message']}"
 
     def close(self) -> None:
         with suppress(OSError):  # each row was flushed, and a failure reported then
@@ -94,6 +97,8 @@ class Rows:
                 return False
         except (ValueError, LookupError, TypeError, RecursionError):
             return False
+        if row.get("fingerprint", self._fingerprint) != self._fingerprint:
+            raise OptionError(f"the model's files have changed since {self.path} was written; choose another output")
         self._count(number, error)
         return True
 
