@@ -1,102 +1,72 @@
-"""ONNX through pronk, against Optimum, onnxruntime-genai and pronk's own back end; and the memory pool's peak.
+"""ONNX through pronk, against Optimum, onnxruntime-genai or pronk on another model; and the memory pool's peak.
 
-    python benchmarks/onnx_speed.py speed pronk=FOLDER genai=FOLDER optimum=FOLDER pronk=model.gguf
-    python benchmarks/onnx_speed.py memory SPLIT_FOLDER --megabytes 700
+    python -m benchmarks.onnx_speed speed FOLDER genai|optimum|OTHER_MODEL
+    python -m benchmarks.onnx_speed memory SPLIT_FOLDER --megabytes 700
 
-Each contestant has a process of its own, Optimum's in the environment that .ci/onnx-fixtures makes.
+Optimum runs in the environment that .ci/onnx-fixtures makes.
 """
 
 import argparse
 import json
-import random
-import statistics
 import subprocess
 import sys
 import time
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
-OPTIMUM_PYTHON = Path(__file__).parents[1] / ".venv-optimum" / "bin" / "python"
-CASES = {"generation": (8, 64), "prompt": (256, 1)}  # tokens in and out
+import psutil
+
+from benchmarks import onnx_peers
+from benchmarks.race import Race, measure, timed
+from benchmarks.rig import Rig
+from benchmarks.suite.table import report
+from pronk.backends.onnx.layout import find_layout
+
+PEERS = {"genai": "onnxruntime-genai", "optimum": "Optimum"}
 
 
-def open_pronk(path, threads):
-    import pronk
-
-    model = pronk.load(path, threads=threads, speculate=False)
-    return lambda prompt, count: model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True).tokens
-
-
-def open_genai(path, threads):
-    import onnxruntime_genai as genai
-
-    config = genai.Config(path)
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-    model = genai.Model(config)
-
-    def generate(prompt, count):
-        params = genai.GeneratorParams(model)
-        params.set_search_options(do_sample=False, min_length=len(prompt) + count, max_length=len(prompt) + count)
-        generator = genai.Generator(model, params)
-        generator.append_tokens(prompt)
-        while not generator.is_done():
-            generator.generate_next_token()
-        return list(generator.get_sequence(0)[len(prompt) :])
-
-    return generate
+def python_for(engine):
+    optimum = Path(__file__).parents[1] / ".venv-optimum" / "bin" / "python"
+    if engine == "genai" and not find_spec("onnxruntime_genai"):
+        raise ModuleNotFoundError(name="onnxruntime-genai")
+    if engine == "optimum" and not optimum.exists():
+        raise ModuleNotFoundError(name=".ci/onnx-fixtures")
+    return optimum if engine == "optimum" else sys.executable
 
 
-def open_optimum(path, threads):
-    import onnxruntime
-    import torch
-    from optimum.onnxruntime import ORTModelForCausalLM
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
-    model = ORTModelForCausalLM.from_pretrained(path, session_options=options)
-
-    def generate(prompt, count):
-        ids = torch.tensor([prompt])
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)[0, len(prompt) :]
-
-    return generate
+@cache
+def _open_pronk(rig, path):
+    model = rig.load(path)
+    return lambda prompt, count: timed(model.generate, prompt, max_tokens=count, temperature=0, ignore_eos=True)
 
 
-def serve(args):
-    """Answer each line of [prompt, count] with the seconds that it took."""
-    engine, path = args.contestant.split("=", 1)
-    generate = {"pronk": open_pronk, "genai": open_genai, "optimum": open_optimum}[engine](path, args.threads)
-    for line in sys.stdin:
-        prompt, count = json.loads(line)
-        started = time.perf_counter()
-        assert len(generate(prompt, count)) == count
-        print(time.perf_counter() - started, flush=True)
+@cache
+def _open_peer(rig, path, engine):
+    command = [python_for(engine), "-P", onnx_peers.__file__, engine, path, str(rig.threads)]
+    worker = rig.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+
+    def seconds(prompt, count):
+        print(json.dumps([prompt, count]), file=worker.stdin, flush=True)
+        return float(worker.stdout.readline())
+
+    return seconds
 
 
-def speed(args):
-    def start(contestant):
-        python = OPTIMUM_PYTHON if contestant.startswith("optimum=") else sys.executable
-        command = [python, __file__, "--threads", str(args.threads), "serve", contestant]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+def race(rig, path, peer, n_prompt, n_new):
+    """Timed whole. `peer` is an engine that runs the same graph, or another model for pronk."""
+    open_peer = partial(_open_peer, rig, path, peer) if peer in PEERS else partial(_open_pronk, rig, peer)
+    ours, theirs = (
+        lambda opened=opened: opened()(rig.tokens(n_prompt), n_new)
+        for opened in (partial(_open_pronk, rig, path), open_peer)
+    )
+    work = f"{n_new} new tokens after {n_prompt}" if n_new > 1 else f"{n_prompt} tokens"
+    return Race(work, ours, PEERS.get(peer, f"pronk on {Path(peer).name}"), {"": theirs}, tokens=max(n_prompt, n_new))
 
-    def run(worker, n_in, n_out):
-        print(json.dumps([[tokens.randrange(100, 30000) for _ in range(n_in)], n_out]), file=worker.stdin, flush=True)
-        seconds = float(worker.stdout.readline())
-        time.sleep(0.05)  # until its threads stop spinning
-        return max(n_in, n_out) / seconds
 
-    tokens, workers = random.Random(0), [start(contestant) for contestant in args.contestants]
-    for worker in workers:
-        run(worker, 8, 4)
-    for case, lengths in CASES.items():
-        rounds = [[run(worker, *lengths) for worker in workers] for _ in range(args.rounds)]
-        for index, contestant in enumerate(args.contestants):
-            rate = statistics.median(rates[index] for rates in rounds)
-            ratio = statistics.median(rates[0] / rates[index] for rates in rounds)
-            print(f"{case:10} {rate:8.1f} tok/s   the first is {ratio:.2f}x   {contestant}")
-    for worker in workers:
-        worker.communicate()
+def speed(rig, args):
+    cases = {"generation": (8, 64), "prompt": (256, 1)}
+    print(report({name: measure(race(rig, args.folder, args.peer, *lengths)) for name, lengths in cases.items()}))
 
 
 def evict_the_largest(sizes, budget):
@@ -115,17 +85,12 @@ def evict_the_largest(sizes, budget):
     return loaded
 
 
-def memory(args):
+def memory(rig, args):
     """Linux only: it reads the kernel's counts of bytes read and of peak resident memory."""
     import resource
 
-    import psutil
-
-    import pronk
-    from pronk.backends.onnx.layout import find_layout
-
     limit = args.megabytes * 10**6
-    model = pronk.load(args.folder, memory_limit=limit, threads=args.threads, speculate=False)
+    model = rig.load(args.folder, memory_limit=limit)
 
     def generate(prompt, count):
         before, started = psutil.Process().io_counters().read_chars, time.perf_counter()
@@ -142,17 +107,16 @@ def memory(args):
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    commands = parser.add_subparsers(required=True)
-    parsers = {command: commands.add_parser(command.__name__) for command in (speed, memory, serve)}
-    for command, its_parser in parsers.items():
-        its_parser.set_defaults(command=command)
-    parsers[speed].add_argument("contestants", nargs="+", metavar="ENGINE=PATH")
-    parsers[serve].add_argument("contestant")
-    parsers[memory].add_argument("folder")
-    parsers[memory].add_argument("--megabytes", type=int, default=700)
-    arguments = parser.parse_args()
-    arguments.command(arguments)
+    parser.add_argument("command", choices=["speed", "memory"])
+    parser.add_argument("folder")
+    parser.add_argument("peer", nargs="?", default="genai")
+    parser.add_argument("--megabytes", type=int, default=700)
+    args = parser.parse_args()
+    with Rig() as rig:
+        {"speed": speed, "memory": memory}[args.command](rig, args)
+
+
+if __name__ == "__main__":
+    main()

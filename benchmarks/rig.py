@@ -1,5 +1,6 @@
 """What races share: the thread count, fresh inputs, the machine's limits, and things to clear away afterwards."""
 
+import os
 import random
 import subprocess
 import sys
@@ -58,12 +59,19 @@ class Rig(ExitStack):
         return [word for word in data("text/tinyshakespeare-300k.txt").read_text().split() if word.isalpha()]
 
 
-def python(*arguments, executable=sys.executable, **options):
-    done = subprocess.run([executable, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, **options)
+def environment(**changes):
+    """With cached bytecode, as an installed package has."""
+    return os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | changes
+
+
+def python(*arguments, executable=sys.executable, **variables):
+    done = subprocess.run(
+        [executable, *map(str, arguments)], input=b"", capture_output=True, env=environment(**variables)
+    )
     if done.returncode:
         raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
     return done.stdout
 
 
-def command(*arguments, **options):
-    return python("-m", "pronk", *arguments, **options)
+def command(*arguments, **variables):
+    return python("-m", "pronk", *arguments, **variables)

@@ -39,5 +39,10 @@ GROUPS = [
     both("qwen3moe-q4_k_m", ("experts-prompt", "experts-generate"), prompt=149, new=29)
     | batch("qwen3moe-q4_k_m", 7, 9),
     both("qwen3-q8_0", ("long-prompt", "long-generate"), depth=3552, prompt=117, new=21),
+    {
+        "generate/api/memory-limit": partial(
+            generation, "qwen2-q4_k_m", {"prompt": 5, "new": 11, "memory_limit": "530MB"}
+        )
+    },
     batch("qwen2-q4_k_m", 3, 7) | batch("gemma3-q8_0", 13, 5) | batch("qwen3-q8_0", 53, 5),
 ]

@@ -6,17 +6,20 @@ import multiprocessing
 import sys
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import asdict
+
+import psutil
 
 from benchmarks.race import Result, measure
 from benchmarks.rig import Rig
-from benchmarks.suite import adapters, converting, features, generating, onnx, serving, starting, text
+from benchmarks.suite import adapters, converting, features, generating, onnx, serving, starting, structured, text
 from benchmarks.suite.table import row
 
 # Each is {a row's name: a function from a Rig to a Race}. A name is feature/interface/case.
 GROUPS = [
     group
-    for module in (starting, text, generating, features, serving, adapters, converting, onnx)
+    for module in (starting, text, generating, features, serving, structured, adapters, converting, onnx)
     for group in module.GROUPS
 ]
 _PATIENCE_SECONDS = 900  # for a row, with the making of its files
@@ -34,13 +37,25 @@ def run_rows(names, path, threads, rounds):
     for index, group in enumerate(GROUPS):
         waiting = [name for name in group if name in names and name not in done]
         while waiting:
-            n_begun = (spawn := multiprocessing.get_context("spawn")).Value("i", 0)
+            n_begun = (spawn := multiprocessing.get_context("spawn")).RawValue("i", 0)
             worker = spawn.Process(target=_work, args=(index, waiting, n_begun, path, threads, rounds))
             worker.start()
-            worker.join()
+            _wait_for(worker)
             current, *waiting = waiting[max(n_begun.value - 1, 0) :] or [None]
             if current:
                 _record(path, current, f"its process ended with status {worker.exitcode}")
+
+
+def _wait_for(worker):
+    """And stop any servers that a crash leaves behind."""
+    process, children = psutil.Process(worker.pid), set()
+    while worker.is_alive():
+        with suppress(psutil.Error):
+            children.update(process.children(recursive=True))
+        worker.join(1)
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
 
 
 def _work(index, names, n_begun, path, threads, rounds):

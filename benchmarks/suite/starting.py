@@ -1,6 +1,5 @@
 """From nothing to a first token: starting the commands, and loading each format. Files are in the page cache."""
 
-import os
 from contextlib import closing
 from functools import partial
 
@@ -27,9 +26,9 @@ def peer_start(rig, path):
     return {"repacking": timer(first_token, True), "not repacking": timer(first_token, False)}
 
 
-def run(rig, path, **environment):
+def run(rig, path, **variables):
     flags = ["-m", "generate", "--max-tokens", 1, *rig.flags()]
-    return timed(command, "run", path, PROMPT, *flags, env=os.environ | environment)
+    return timed(command, "run", path, PROMPT, *flags, **variables)
 
 
 def help_text(rig):
