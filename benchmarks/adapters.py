@@ -129,7 +129,7 @@ def peft(source, rig):
         return lambda ids: model.generate(input_ids=torch.tensor([ids]), max_new_tokens=2, min_new_tokens=2)
 
     def theirs():
-        """PEFT's X-LoRA keeps no cache, so a short context is its best case. Its steps cost the same, so two stand for 16."""
+        """PEFT's X-LoRA keeps no cache, so its first two steps are its best, and they stand for all 16."""
         return 8 * timed(open_peft(), rig.tokens(32))
 
     ours = generating(rig, rig.load(source, xlora=folder, quantize="f32"), 16, prompt_length=32)

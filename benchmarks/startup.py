@@ -12,14 +12,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.rig import environment
+
 ROUNDS = 5
 
 
-def run(path, flags, **environment):
+def run(path, flags, **variables):
     """Seconds to the first character, seconds to load, and peak bytes."""
     command = [sys.executable, "-m", "pronk", "run", path, "Why is the sky blue?", "--max-tokens", "8", *flags]
     began = time.perf_counter()
-    child = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    child = subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     child.stdout.read(1)
     first = time.perf_counter() - began
     report = child.stderr.read().decode()

@@ -4,19 +4,14 @@ pronk's CPU kernels and its NumPy reference run through `generate`. The last is 
 """
 
 import math
-import statistics
 import time
 
-import pronk
 from benchmarks.models import model_file
-from benchmarks.peer import BatchedPeer
-from benchmarks.rig import SAMPLING
+from benchmarks.race import Race, each_attention, measure, timed, timer
+from benchmarks.rig import RAW, SAMPLING, Rig
 from pronk.backends.reference.forward import forward
-from pronk.jit.cores import usable_cores
 from pronk.model.checkpoint import open_checkpoint
 from tests.shared import data
-
-ROUNDS = 5
 
 
 def plain_python_rate(decoder):
@@ -54,30 +49,26 @@ def plain_python_rate(decoder):
     return 1 / seconds
 
 
-def rate(model, n_new):
-    time.sleep(0.15)  # lets the other contestants' threads fall asleep
-    began = time.perf_counter()
-    out = model.generate([1], max_tokens=n_new, ignore_eos=True, min_p=0, **SAMPLING)
-    return len(out.tokens) / (time.perf_counter() - began)
-
-
-def best_rate(peers, n_new):
-    return max((n_new / peer.generate([[1]], n_new, **SAMPLING)[1] for peer in peers), default=math.nan)
+def race(rig, path, n_new):
+    model = rig.load(path)
+    ours = timer(model.generate, [1], max_tokens=n_new, **RAW)
+    if path.suffix != ".gguf":
+        return Race("", ours, tokens=n_new)
+    peer = rig.peer(path, context=512)
+    theirs = each_attention(lambda flash: peer.use(flash).generate([[1]], n_new, **SAMPLING)[1])
+    return Race("", ours, "llama.cpp", theirs, tokens=n_new)
 
 
 def main():
-    print(
-        "| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |\n|---" + "|--:" * 6 + "|"
-    )
+    print("| Model | pronk | llama.cpp | Ratio | Reference | Python loops | pronk over loops |")
+    print("|---" + "|--:" * 6 + "|")
     for name, n_new in [("stories260K", 256), ("15m-f32", 256), ("110m-f32", 64)]:
         path = data("stories260K/stories260K.bin") if name == "stories260K" else model_file(name)
-        model, reference = (pronk.load(path, device=device, speculate=False) for device in ("cpu", "reference"))
-        settings = (False, True) if path.suffix == ".gguf" else ()
-        peers = [BatchedPeer(path, threads=usable_cores(), context=512, flash_attention=each) for each in settings]
-        rounds = [(rate(model, n_new), best_rate(peers, n_new)) for _ in range(ROUNDS)]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        versus = f"{theirs:,.0f} | {statistics.median(a / b for a, b in rounds):.2f}x" if peers else "|"
-        numpy, loops = max(rate(reference, 32) for _ in range(2)), plain_python_rate(open_checkpoint(path).decoder)
+        with Rig() as rig:
+            result, reference = measure(race(rig, path, n_new)), rig.load(path, device="reference")
+            numpy = 32 / min(timed(reference.generate, [1], max_tokens=32, **RAW) for _ in range(2))
+        ours, loops = result.rate(result.ours), plain_python_rate(open_checkpoint(path).decoder)
+        versus = f"{result.rate(result.theirs):,.0f} | {result.ratio:.2f}x" if result.theirs else "|"
         print(f"| {name} | {ours:,.0f} | {versus} | {numpy:,.0f} | {loops:.2f} | {ours / loops:,.0f}x |", flush=True)
 
 

@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import multiprocessing
+import os
 import sys
 import time
 import traceback
@@ -59,6 +60,7 @@ def _wait_for(worker):
 
 
 def _work(index, names, n_begun, path, threads, rounds):
+    os.environ["TQDM_DISABLE"] = "1"
     with Rig(threads) as rig:
         for name in names:
             n_begun.value += 1

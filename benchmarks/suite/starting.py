@@ -15,15 +15,20 @@ path, prompt, n = sys.argv[1], sys.argv[2], int(sys.argv[3])
 llama_cpp.Llama(path, n_threads=n, n_threads_batch=n, verbose=False)(prompt, max_tokens=1)"""
 
 
-def peer_start(rig, path):
-    """In this process, since llama.cpp's own programs do not wait for Python. Unpacked, it only maps the file."""
-    open_peer = partial(lambda **options: rig.llama_cpp.BatchedPeer(path, **options), threads=rig.threads, context=256)
+def peer_start(rig, path, choices=(True, False)):
+    """In this process, since llama.cpp's own programs do not wait for Python.
 
-    def first_token(repack):
-        with closing(open_peer(repack=repack)) as peer:
-            peer.feed(peer.encode(PROMPT))
+    By default it repacks the weights, as it does for every other row. Otherwise it only maps the file, and runs slower.
+    """
 
-    return {"repacking": timer(first_token, True), "not repacking": timer(first_token, False)}
+    def seconds(repack):
+        def first_token(open_peer):
+            with closing(open_peer(path, threads=rig.threads, context=256, repack=repack)) as peer:
+                peer.feed(peer.encode(PROMPT))
+
+        return timed(first_token, rig.llama_cpp.BatchedPeer)
+
+    return {"repacking" if repack else "not repacking": partial(seconds, repack) for repack in choices}
 
 
 def run(rig, path, **variables):
@@ -47,7 +52,9 @@ def start_beside_script(name, rig):
         rig.llama_cpp  # noqa: B018 (raises if it is missing)
         return timed(python, "-c", _SCRIPT, path, PROMPT, rig.threads)
 
-    return Race("The same, against a script", partial(run, rig, path), "llama-cpp-python", {"": theirs}, rounds=3)
+    return Race(
+        "`pronk run` for one token", partial(run, rig, path), "a llama-cpp-python script", {"": theirs}, rounds=3
+    )
 
 
 def first_start(name, rig):
@@ -56,7 +63,7 @@ def first_start(name, rig):
     def ours():
         return run(rig, path, PRONK_CACHE=str(rig.new_folder()))
 
-    return Race("The same, with no kernel cache", ours, "llama.cpp", peer_start(rig, path), rounds=1)
+    return Race("`pronk run` with no kernel cache", ours, "llama.cpp", peer_start(rig, path), rounds=1)
 
 
 def first_token(rig, source, **options):
@@ -64,14 +71,14 @@ def first_token(rig, source, **options):
         own.load(source, **options).generate(PROMPT, max_tokens=1)
 
 
-def load(rig, source, gguf):
+def load(rig, source, gguf, choices=(True, False)):
     """llama.cpp reads only GGUF, so it has the same weights in that."""
     peer = "llama.cpp" if source == gguf else "llama.cpp on a GGUF of it"
-    return Race("Load, and one token", timer(first_token, rig, source), peer, peer_start(rig, gguf), rounds=3)
+    return Race("Load, and one token", timer(first_token, rig, source), peer, peer_start(rig, gguf, choices), rounds=3)
 
 
-def load_gguf(name, rig):
-    return load(rig, model_file(name), model_file(name))
+def load_gguf(name, rig, choices=(True, False)):
+    return load(rig, model_file(name), model_file(name), choices)
 
 
 def load_safetensors(rig):
@@ -101,6 +108,7 @@ GROUPS = [
         "start/cli/llama3-q4_k_m-script": partial(start_beside_script, "llama3-q4_k_m"),
         "start/cli/llama3-q4_k_m-first": partial(first_start, "llama3-q4_k_m"),
         **{f"load/api/{name}": partial(load_gguf, name) for name in ("gemma3-q8_0", "qwen2-q4_k_m", "qwen3moe-q4_k_m")},
+        "load/api/qwen3moe-q4_k_m-default": partial(load_gguf, "qwen3moe-q4_k_m", choices=[True]),
         "load/api/safetensors": load_safetensors,
         "load/api/llama2c": load_llama2c,
         "load/api/quantizing": load_quantizing,

@@ -1,10 +1,12 @@
 """Constrained output. Grammars run on the largest vocabulary; extraction needs a trained model, so it has SmolLM2."""
 
 import json
+from collections import defaultdict
 from functools import cache, partial
 from itertools import count
 
 import pronk
+from benchmarks import documents
 from benchmarks.models import model_file
 from benchmarks.race import Race, timed, timer
 from benchmarks.rig import command
@@ -48,38 +50,39 @@ def first_constraint(rig):
 
 
 @cache
-def extractor(rig):
+def extractor(rig, flash):
     from benchmarks.extraction import Extractor
 
     peer = Extractor(model_file(TRAINED), rig.threads, model_of(rig, TRAINED))
-    peer.prepare(flash_attention=True, unified=True)
+    peer.prepare(flash, unified=True)
     return peer
 
 
 def extraction(open_ours, n_documents, rounds, rig):
-    """Both get the same documents in each round."""
-    from benchmarks import extraction
+    """Each contestant counts its own turns, so all get the same documents in a round."""
+    turns = defaultdict(lambda: count(100 * n_documents))
 
-    def on_documents(extract, seeds):
-        return timed(extract, [messages for messages, _ in extraction.make_documents(n_documents, next(seeds))])
+    def seconds(extract):
+        conversations = [messages for messages, _ in documents.make_documents(n_documents, next(turns[extract]))]
+        return timed(extract, conversations)
 
-    ours = partial(on_documents, open_ours(extraction, rig), count(100 * n_documents))
-    theirs = {"": partial(on_documents, extractor(rig), count(100 * n_documents))}
+    ours = partial(seconds, open_ours(rig))
+    theirs = each_attention(lambda flash: seconds(extractor(rig, flash)))
     work = f"JSON from {n_documents} documents" if n_documents > 1 else "JSON from one document"
     return Race(work, ours, "llama.cpp's batched API", theirs, rounds=rounds)
 
 
-def through_api(extraction, rig):
-    return extraction.generate_many(model_of(rig, TRAINED, speculate=True))
+def through_api(rig):
+    return documents.generate_many(model_of(rig, TRAINED, speculate=True))
 
 
-def through_command(extraction, rig):
-    return extraction.batch_command(model_file(TRAINED), rig.threads)
+def through_command(rig):
+    return documents.batch_command(model_file(TRAINED), rig.threads)
 
 
-def through_server(extraction, rig):
-    port, grammar = serving.ours(rig, TRAINED), {"type": "json_schema", "value": extraction.SCHEMA}
-    body = {"grammar": grammar, "temperature": 0, "max_tokens": extraction.MAX_TOKENS}
+def through_server(rig):
+    port, grammar = serving.ours(rig, TRAINED, speculate=True), {"type": "json_schema", "value": documents.SCHEMA}
+    body = {"grammar": grammar, "temperature": 0, "max_tokens": documents.MAX_TOKENS}
     ask = partial(serving.post, port, "/v1/chat/completions")
     return lambda conversations: serving.at_once(ask, [body | {"messages": each} for each in conversations])
 
@@ -89,7 +92,7 @@ GROUPS = [
         **{f"constraint/api/{name}": partial(constrained, *case) for name, case in _CONSTRAINTS.items()},
         "constraint/cli/first": first_constraint,
         "constraint/api/extract": partial(extraction, through_api, 1, 5),
-        "constraint/server/extract": partial(extraction, through_server, 5, 3),
-        "constraint/cli/extract": partial(extraction, through_command, 19, 1),
+        "constraint/server/extract": partial(extraction, through_server, 3, 3),
+        "constraint/cli/extract": partial(extraction, through_command, 17, 1),
     }
 ]

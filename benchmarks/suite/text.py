@@ -9,7 +9,7 @@ import tokenizers
 
 import pronk
 from benchmarks.models import model_file, tokenizer_folder
-from benchmarks.race import Race, timer
+from benchmarks.race import Race, timed, timer
 from benchmarks.rig import command
 from tests.shared import data
 
@@ -45,8 +45,8 @@ def encode(n_characters, rig):
         return tokenizer.encode_batch_fast([text])[0].ids
 
     settings = {"tokenizers": timer(by_library, library())}
-    if is_small := n_characters < 1_000_000:  # the one that loses here would take a minute over the largest
-        settings["llama.cpp"] = lambda: timer(vocabulary().encode, text)()
+    if is_small := n_characters < 1_000_000:  # llama.cpp is the slower at these sizes, so it is spared the largest
+        settings["llama.cpp"] = lambda: timed(vocabulary().encode, text)
     return Race(f"{n_characters:,} characters", timer(ours().encode, text), "", settings, rounds=5 if is_small else 1)
 
 
