@@ -1,22 +1,20 @@
 """For each launch: its Triton kernel, the constants that it is compiled for, and its grid."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pronk.backends.common.gpu import kernels as k
 from pronk.backends.common.gpu.kernels import Launch, ceil_div, power_of_two, stride
 from pronk.backends.common.settings import KvType
 from pronk.backends.common.tiles import padded_rows
+from pronk.backends.cuda.blocks import SMALLEST_DOT, Chip, product_blocks
 from pronk.backends.cuda.kernels import adapters, attention, experts, product, rowwise
 from pronk.backends.cuda.kernels.basics import Norm
 from pronk.backends.cuda.kernels.unpack import describe
-from pronk.quant.formats import F32, BlockFormat
 
 PROMPT_QUERIES = 64  # the rows of one of Hopper's matrix instructions
-_SMALLEST_DOT = 16
 _ROW_BLOCK = 1024
-_SHARED_BYTES = 96 << 10  # what every card since Ampere grants a block
 
 
 class Call(NamedTuple):
@@ -26,8 +24,9 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
 
-def plan(launch: Launch) -> list[Call]:
-    return [_PLANNERS[type(part.kernel)](part.kernel, part) for part in _by_format(launch)]
+def plan(launch: Launch, chip: Chip) -> list[Call]:
+    calls = [_PLANNERS[type(part.kernel)](part.kernel, part, chip) for part in _by_format(launch)]
+    return [call._replace(options={**call.options, "launch_pdl": chip.overlaps}) for call in calls]
 
 
 def _by_format(launch: Launch) -> list[Launch]:
@@ -63,7 +62,7 @@ def _norm(norm: k.Normalise | None, width: int) -> Norm | None:
     return Norm(width, stride(width), power_of_two(width), norm.eps, norm.centred, norm.has_bias) if norm else None
 
 
-def _embed(kernel: k.Embed, launch: Launch) -> Call:
+def _embed(kernel: k.Embed, launch: Launch, chip: Chip) -> Call:
     columns = 256
     grid = launch.n_rows, ceil_div(kernel.slab.n_columns, columns)
     sizes = {"STRIDE": stride(kernel.slab.n_columns), "COLUMNS": columns}
@@ -71,7 +70,7 @@ def _embed(kernel: k.Embed, launch: Launch) -> Call:
     return _call(rowwise.embed, launch, grid, W=describe(kernel.slab), SCALE=float(kernel.scale), **sizes)
 
 
-def _rowwise(kernel: k.Rowwise, launch: Launch) -> Call:
+def _rowwise(kernel: k.Rowwise, launch: Launch, chip: Chip) -> Call:
     block = power_of_two(kernel.width) if kernel.norm else _ROW_BLOCK
     return _call(
         rowwise.rowwise,
@@ -90,47 +89,14 @@ def _value(rows: k.Rows, width: int, block: int) -> dict[str, Any]:
     return {"WORD": rows.word, "COPIES": rows.copies, "WIDTH": width, "STRIDE": stride(width), "BLOCK": block}
 
 
-def _best(kernel: k.Best, launch: Launch) -> Call:
-    length = ceil_div(kernel.width, k.N_CANDIDATES)
-    sizes = _value(kernel.rows, kernel.width, power_of_two(length))
-    return _call(rowwise.best, launch, (launch.n_rows, k.N_CANDIDATES), LENGTH=length, **sizes)
+def _shortlist(kernel: k.Shortlist, launch: Launch, chip: Chip) -> Call:
+    buckets, sizes = 16, _value(kernel.rows, kernel.width, power_of_two(ceil_div(kernel.width, k.N_BUCKETS)))
+    return _call(rowwise.shortlist, launch, (launch.n_rows, k.N_BUCKETS // buckets), 8, BUCKETS=buckets, **sizes)
 
 
-@dataclass(frozen=True)
-class _Blocks:
-    tokens: int
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-
-
-def _blocks(kernel: k.Product, n_rows: int, input_bytes: int) -> _Blocks:
-    n_columns, formats = kernel.slabs[0].n_columns, [slab.format for slab in kernel.slabs]
-    quantized, sides = any(isinstance(form, BlockFormat) for form in formats), 1 + kernel.gated
-    if not kernel.tiled:
-        # One tile to a block, with some 16 KB of loads in flight: that is what hides the latency of memory.
-        columns = (2048 if all(isinstance(form, BlockFormat) for form in formats) else 512) // sides
-        return _Blocks(1, k.TILE_ROWS, min(power_of_two(n_columns), max(columns, 512)), 8, 1)
-    tokens = min(128, max(_SMALLEST_DOT, power_of_two(n_rows // max(kernel.n_experts, 1))))
-    if tokens <= 32:  # still bound by memory: narrow blocks, so that there are many, and long strides
-        rows, columns = 32, 256 // sides
-    else:
-        n_blocks = ceil_div(n_rows, tokens) * sum(slab.n_rows for slab in kernel.slabs) // 128
-        rows, columns = 128 // sides if n_blocks >= 128 else 64, 64
-    if F32 in formats:
-        tokens, rows, columns = min(tokens, 64), min(rows, 64), min(columns, 64)
-    elif input_bytes == 4:  # as with adapters and experts
-        tokens, columns = min(tokens, 64), min(columns, 128)
-    stage_bytes = columns * (tokens * input_bytes + rows * sides * (4 if F32 in formats else 2))
-    stages = max(2, min(4, _SHARED_BYTES // stage_bytes - quantized - (F32 in formats)))
-    if any(isinstance(form, BlockFormat) and form.scales for form in formats):
-        stages = 2  # each of their many small loads takes a buffer in every stage
-    return _Blocks(tokens, rows, columns, 8 if tokens * rows * sides >= 128 * 128 else 4, stages)
-
-
-def _product(kernel: k.Product, launch: Launch) -> Call:
-    blocks, n_columns = _blocks(kernel, launch.n_rows, launch.buffers["x"].element_size()), kernel.slabs[0].n_columns
+def _product(kernel: k.Product, launch: Launch, chip: Chip) -> Call:
+    blocks = product_blocks(kernel, launch.n_rows, launch.buffers["x"].element_size(), chip)
+    n_columns = kernel.slabs[0].n_columns
     constants: dict[str, Any] = {
         "W": describe(kernel.slabs[0]),
         "UP": describe(kernel.slabs[1]) if kernel.gated else None,
@@ -139,9 +105,9 @@ def _product(kernel: k.Product, launch: Launch) -> Call:
     for n, slab in enumerate(kernel.slabs[: 1 if kernel.gated else None]):
         constants[f"E{n}"] = product.Extent(down, slab.first, slab.n_rows, padded_rows(slab.n_rows), stride(slab.width))
         down += ceil_div(slab.n_rows, blocks.rows)
-    across = launch.n_rows
-    if kernel.tiled:
-        across = ceil_div(launch.n_rows // kernel.rows.copies, blocks.tokens) * max(kernel.n_experts, 1)
+    across = ceil_div(launch.n_rows, blocks.tokens)
+    if kernel.tiled:  # each expert may end on a part of a block
+        across = min(across + kernel.n_experts, launch.n_rows)
     settings = product.Settings(
         word=kernel.rows.word,
         copies=kernel.rows.copies,
@@ -150,13 +116,19 @@ def _product(kernel: k.Product, launch: Launch) -> Call:
         norm=_norm(kernel.norm, n_columns),
         activation=kernel.activation.value if kernel.activation else "none",
         n_experts=kernel.n_experts,
+        expert_block=power_of_two(kernel.n_experts),
         spread=kernel.spread,
         list_words=kernel.list_words,
         block_tokens=blocks.tokens,
         block_rows=blocks.rows,
-        block_columns=max(blocks.columns, 32),
+        block_columns=blocks.columns,
+        threads=32 * blocks.warps,
+        shares=blocks.shares,
+        ahead=blocks.ahead,
     )
-    return _call(product.product, launch, (across, down), blocks.warps, blocks.stages, P=settings, **constants)
+    call = _call(product.product, launch, (across, down), blocks.warps, blocks.stages, P=settings, **constants)
+    call.options["maxnreg"] = blocks.registers
+    return call
 
 
 def _heads(kernel: k.Remember | k.Attend) -> attention.Heads:
@@ -166,14 +138,14 @@ def _heads(kernel: k.Remember | k.Attend) -> attention.Heads:
         heads.n_kv_heads,
         heads.size,
         k.cached_size(heads.size),
-        max(_SMALLEST_DOT, power_of_two(heads.size)),
+        max(SMALLEST_DOT, power_of_two(heads.size)),
         stride(heads.n_heads * heads.size),
         stride(heads.n_kv_heads * heads.size),
         kernel.group,
     )
 
 
-def _remember(kernel: k.Remember, launch: Launch) -> Call:
+def _remember(kernel: k.Remember, launch: Launch, chip: Chip) -> Call:
     heads, turn = kernel.heads, kernel.turn or k.Turn(0, 0)
     return _call(
         attention.remember,
@@ -188,16 +160,23 @@ def _remember(kernel: k.Remember, launch: Launch) -> Call:
     )
 
 
-def _attend(kernel: k.Attend, launch: Launch) -> Call:
+def _attend(kernel: k.Attend, launch: Launch, chip: Chip) -> Call:
     heads, exact = kernel.heads, kernel.kv_type is KvType.F32
     n_queries = kernel.task_rows * heads.n_heads // heads.n_kv_heads
     roomy = heads.size <= (64 if exact else 128)
-    queries = min(PROMPT_QUERIES if roomy or not exact else _SMALLEST_DOT, max(_SMALLEST_DOT, power_of_two(n_queries)))
+    queries = min(PROMPT_QUERIES if roomy or not exact else SMALLEST_DOT, max(SMALLEST_DOT, power_of_two(n_queries)))
     parts = ceil_div(n_queries, queries)
+    # There may be a task for every row, but a prompt has few, and a program with none still takes its turn.
+    enough = ceil_div(4 * chip.n_multiprocessors, parts * heads.n_kv_heads * launch.n_splits)
+    n_tasks = (
+        launch.n_rows
+        if kernel.task_rows == 1
+        else min(launch.n_rows, max(enough, ceil_div(launch.n_rows, kernel.task_rows)))
+    )
     return _call(
         attention.attend,
         launch,
-        (launch.n_rows * parts, heads.n_kv_heads, launch.n_splits),
+        (n_tasks * parts, heads.n_kv_heads, launch.n_splits),
         stages=1 if exact else 3 if roomy else 2,
         H=_heads(kernel),
         SCALE=float(heads.scale),
@@ -210,7 +189,7 @@ def _attend(kernel: k.Attend, launch: Launch) -> Call:
     )
 
 
-def _merge(kernel: k.Merge, launch: Launch) -> Call:
+def _merge(kernel: k.Merge, launch: Launch, chip: Chip) -> Call:
     return _call(
         attention.merge,
         launch,
@@ -222,42 +201,42 @@ def _merge(kernel: k.Merge, launch: Launch) -> Call:
     )
 
 
-def _running_mean(kernel: k.RunningMean, launch: Launch) -> Call:
+def _running_mean(kernel: k.RunningMean, launch: Launch, chip: Chip) -> Call:
     sizes = {"WIDTH": kernel.width, "STRIDE": stride(kernel.width), "BLOCK": power_of_two(kernel.width)}
     return _call(experts.running_mean, launch, (1,), warps=1, GROUP=kernel.group, **sizes)
 
 
-def _route(kernel: k.Route, launch: Launch) -> Call:
+def _route(kernel: k.Route, launch: Launch, chip: Chip) -> Call:
     sizes = _value(kernel.rows, kernel.n_experts, power_of_two(kernel.n_experts))
     return _call(
         experts.route, launch, (launch.n_rows,), 1, TOP_K=kernel.top_k, RENORMALISE=kernel.renormalise, **sizes
     )
 
 
-def _enlist(kernel: k.Enlist, launch: Launch) -> Call:
+def _enlist(kernel: k.Enlist, launch: Launch, chip: Chip) -> Call:
     return _call(experts.enlist, launch, (kernel.n_experts,), **_value(kernel.rows, kernel.list_words, _ROW_BLOCK))
 
 
-def _combine(kernel: k.Combine, launch: Launch) -> Call:
+def _combine(kernel: k.Combine, launch: Launch, chip: Chip) -> Call:
     grid = launch.n_rows, ceil_div(kernel.width, _ROW_BLOCK)
     return _call(experts.combine, launch, grid, TOP_K=kernel.top_k, **_value(kernel.rows, kernel.width, _ROW_BLOCK))
 
 
-def _shrink(kernel: k.Shrink, launch: Launch) -> Call:
+def _shrink(kernel: k.Shrink, launch: Launch, chip: Chip) -> Call:
     sizes = _value(kernel.rows, kernel.n_columns, min(power_of_two(kernel.n_columns), 4 * _ROW_BLOCK))
     return _call(adapters.shrink, launch, (launch.n_rows, kernel.rank), LOW_STRIDE=stride(kernel.rank), **sizes)
 
 
-def _expand(kernel: k.Expand, launch: Launch) -> Call:
+def _expand(kernel: k.Expand, launch: Launch, chip: Chip) -> Call:
     block = 256
     grid, sizes = (launch.n_rows, ceil_div(kernel.width, block)), _value(kernel.rows, kernel.width, block)
     return _call(adapters.expand, launch, grid, LOW_STRIDE=stride(kernel.rank), **sizes)
 
 
-_PLANNERS: dict[type, Callable[[Any, Launch], Call]] = {
+_PLANNERS: dict[type, Callable[[Any, Launch, Chip], Call]] = {
     k.Embed: _embed,
     k.Rowwise: _rowwise,
-    k.Best: _best,
+    k.Shortlist: _shortlist,
     k.Product: _product,
     k.Remember: _remember,
     k.Attend: _attend,

@@ -37,9 +37,12 @@ def _search() -> tuple[list[DeviceInfo], str]:
     with warnings.catch_warnings(record=True) as complaints:  # which is how torch tells of an old driver
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+    except RuntimeError as error:
+        return [], f"CUDA could not start ({str(error).splitlines()[0]}): check the driver with nvidia-smi"
     devices = []
-    for index in range(count):
-        card = torch.cuda.get_device_properties(index)
+    for index, card in enumerate(cards):
         features = (f"sm_{card.major}{card.minor}", *[_TENSOR_CORES] * (card.major >= 8))
         devices.append(DeviceInfo("cuda", index, card.name, False, card.total_memory, features))
     cause = "".join(f" ({' '.join(str(each.message).split())})" for each in complaints[:1])

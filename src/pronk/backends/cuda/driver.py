@@ -1,5 +1,8 @@
 """Memory and launches: on a card, as one CUDA graph a step; or in Triton's interpreter, on the host."""
 
+import ctypes
+import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,16 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from triton.runtime.errors import OutOfResources
 
 from pronk.backends.common.gpu.device import TO_USE_LESS, DeviceInfo
 from pronk.backends.common.gpu.kernels import ELEMENT_BYTES, Element, Launch, Memory, power_of_two
+from pronk.backends.cuda.blocks import H100, Chip
 from pronk.backends.cuda.calls import PROMPT_QUERIES, Call, plan
 from pronk.errors import DeviceError, DeviceMemoryError
 from pronk.quant.formats import F16, F32, WeightFormat
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32, "i8": torch.int8}
+_OVERLAPPING_DRIVER = 12030  # CUDA 12.3, from which a graph keeps the overlap of its kernels
+
+# Torch allows one capture in a process, and freeing memory would wait for the stream that is being captured.
+_capturing = threading.RLock()
 
 
 @dataclass
@@ -48,7 +57,9 @@ def _bytes_of(memory: Memory, start: int, count: int) -> torch.Tensor:
 class _TritonDevice:
     max_buffer_bytes = 1 << 40  # kernels reach tiles and pages by 64-bit offsets
     few_rows = 2
+    fuses = False
     queries_per_task = PROMPT_QUERIES
+    chip = H100
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -78,10 +89,14 @@ class _TritonDevice:
             target[: len(source)].copy_(source)
 
     def prepare(self, launches: Sequence[Launch]) -> Program:
-        return Program([call for launch in launches for call in plan(launch)])
+        return Program([call for launch in launches for call in plan(launch, self.chip)])
 
     def fetch(self) -> NDArray[np.float32]:
         return self._result.numpy().view(np.float32)
+
+    def read(self, memory: Memory, offset_bytes: int, n_bytes: int) -> NDArray[np.float32]:
+        with self._working():
+            return _bytes_of(memory, offset_bytes, n_bytes).to("cpu", copy=True).numpy().view(np.float32)
 
 
 class Interpreter(_TritonDevice):
@@ -97,24 +112,46 @@ class Interpreter(_TritonDevice):
 class Card(_TritonDevice):
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)
-        self._stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
         self._pinned = torch.empty(0, dtype=torch.uint8)
+        with self._explaining():
+            self._stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
+            card = torch.cuda.get_device_properties(self._place)
+        with self._working():
+            shared_bytes = _triton_driver().utils.get_device_properties(info.index)["max_shared_mem"]
+        overlaps = card.major >= 9 and _driver_version() >= _OVERLAPPING_DRIVER
+        self.chip = Chip(card.multi_processor_count, shared_bytes, card.L2_cache_size, overlaps)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, triton.TritonError) as error:
+            cause = str(error).partition("\n")[0]
+            if "out of memory" in cause:  # torch's allocator, the runtime and Triton each have their own error
+                raise DeviceMemoryError(f"{self.info.label} ran out of memory: {TO_USE_LESS}") from None
+            raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        try:
-            with torch.cuda.device(self._place), torch.cuda.stream(self._stream):
-                yield
-        except torch.OutOfMemoryError:
-            free = f"{self.free_bytes() / 1e9:.2f} of its {(self.info.memory_bytes or 0) / 1e9:.2f} GB are free"
-            raise DeviceMemoryError(f"{self.info.label} ran out of memory ({free}): {TO_USE_LESS}") from None
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error
+        with self._explaining(), torch.cuda.device(self._place), torch.cuda.stream(self._stream):
+            yield
+
+    def _release_memory(self) -> None:
+        with _capturing, self._working():
+            torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self._place)[0]
+        self._release_memory()
+        with self._working():
+            return torch.cuda.mem_get_info(self._place)[0]
+
+    def allocate(self, n_bytes: int, element: Element) -> Memory:
+        with _capturing:  # torch frees what it has kept if memory is short
+            return super().allocate(n_bytes, element)
+
+    def prepare(self, launches: Sequence[Launch]) -> Program:
+        self._release_memory()  # or torch keeps what a growing cache has left, and the driver has none for code
+        return super().prepare(launches)
 
     def start(self, program: Program, result: Memory, n_bytes: int) -> None:
         with self._working():
@@ -138,9 +175,26 @@ class Card(_TritonDevice):
 def _capture(program: Program) -> Any:
     """Not `torch.cuda.graph`, which would stop the card and collect garbage first."""
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")  # another runner may be working in another thread
-    try:
-        program.launch()
-    finally:
-        graph.capture_end()
+    with _capturing:
+        # In any stricter mode the capture fails if the garbage collector happens to destroy an old graph.
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            program.launch()
+        finally:
+            graph.capture_end()
     return graph
+
+
+def _triton_driver() -> Any:
+    """Triton builds its link to the driver from C on first use."""
+    try:
+        return triton.runtime.driver.active
+    except (RuntimeError, AssertionError, OSError, ImportError, subprocess.CalledProcessError) as error:
+        needs = "Triton needs a C compiler, Python's headers and libcuda.so.1: install them, or use device webgpu"
+        raise DeviceError(f"{needs} ({' '.join(str(error).split())[:200]})") from error
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value

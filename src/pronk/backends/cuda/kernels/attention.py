@@ -1,6 +1,7 @@
 # mypy: ignore-errors
 """Paged flash attention. Keys and values are each [pages, heads, positions, size]."""
 
+import math
 from dataclasses import dataclass
 
 import triton
@@ -21,9 +22,11 @@ from pronk.backends.cuda.kernels.basics import (
     store,
     tanh,
 )
+from pronk.backends.cuda.kernels.machine import await_inputs
 
 _N_TASKS, _N_SPLITS, _MAX_SPLITS = map(tl.constexpr, (table.N_TASKS, table.N_SPLITS, table.MAX_SPLITS))
 _TASK_ROW, _TASK_LENGTH, _ANGLES = map(tl.constexpr, (table.TASK_ROW, table.TASK_LENGTH, table.ANGLES))
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are powers of two, which a card raises in one instruction
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a query which sees no key in a block gets no NaN
 
 
@@ -80,14 +83,14 @@ def remember(
     """A program has one head of q, k or v."""
     row, head, own = tl.program_id(0), tl.program_id(1), tl.arange(0, H.block)
     if row < tl.load(step + N_TOKENS):
-        angles = step + record(step, row, _ANGLES) + ANGLES_AT
+        angles, kv_head = step + record(step, row, _ANGLES) + ANGLES_AT, tl.maximum(head - H.n_heads, 0) % H.n_kv_heads
+        home = _homes(page_table(step, row, H.group), record(step, row, POSITION), kv_head, H)
+        await_inputs()
         if head < H.n_heads:
             at = row * H.q_stride + head * H.size
             tl.store(out + at + own, _turned(q + at, q_gain, angles, H, Q_NORM, N_PAIRS), own < H.size)
         else:
-            kv_head = (head - H.n_heads) % H.n_kv_heads
             at = row * H.kv_stride + kv_head * H.size
-            home = _homes(page_table(step, row, H.group), record(step, row, POSITION), kv_head, H)
             if head < H.n_heads + H.n_kv_heads:
                 _keep(_turned(k + at, k_gain, angles, H, K_NORM, N_PAIRS), keys, scales, home, 0, H)
             else:
@@ -114,14 +117,15 @@ def attend(
     # fmt: on
     """A program has `QUERIES` of a task's rows and heads, all of one key head, and one split of their keys."""
     SHARING: tl.constexpr = H.n_heads // H.n_kv_heads
-    task, kv_head, split = tl.program_id(0) // PARTS, tl.program_id(1), tl.program_id(2)
-    if task < tl.load(step + _N_TASKS):
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    for task in range(tl.program_id(0) // PARTS, tl.load(step + _N_TASKS), tl.num_programs(0) // PARTS):
         top, length = record(step, task, _TASK_ROW), record(step, task, _TASK_LENGTH)
         position, pages = record(step, top, POSITION), page_table(step, top, H.group)
         queries, own = tl.program_id(0) % PARTS * QUERIES + tl.arange(0, QUERIES), tl.arange(0, H.block)[None, :]
         offsets, heads = queries // SHARING, kv_head * SHARING + queries % SHARING
         at = ((top + offsets) * H.q_stride + heads * H.size)[:, None] + own
         inside = (offsets < length)[:, None] & (own < H.size)
+        await_inputs()
         asked = tl.load(q + at, inside, 0.0)
         if keys.dtype.element_ty != tl.float32:
             asked = narrow(asked, tl.float16)
@@ -135,16 +139,18 @@ def attend(
         for first in range(start, stop, KEYS):
             positions = first + tl.arange(0, KEYS)
             homes = _homes(pages, tl.minimum(positions, stop - 1), kv_head, H)  # what lies past it may be NaN
-            scores = dot(asked, tl.trans(_recall(keys, homes, H)), tl.zeros([QUERIES, KEYS], tl.float32)) * SCALE
+            scores = dot(asked, tl.trans(_recall(keys, homes, H)), tl.zeros([QUERIES, KEYS], tl.float32))
             if scales is not None:
                 scores *= tl.load(scales + homes * 2)[None, :]
             if SOFTCAP != 0:
-                scores = SOFTCAP * tanh(scores / SOFTCAP)
+                scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
+            else:
+                scores *= SCALE * _LOG2_E
             distance = (position + offsets)[:, None] - positions[None, :]
-            seen = (distance >= 0) & (distance < WINDOW) & (positions < stop)[None, :]
+            seen = distance.to(tl.uint32) < WINDOW  # a split ends inside a block only where the task ends
             scores = tl.where(seen, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, kept = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             peak, total = higher, total * kept + tl.sum(weights, 1)
             if scales is not None:
                 weights *= tl.load(scales + homes * 2 + 1)[None, :]
@@ -163,10 +169,11 @@ def attend(
 def merge(step, x, out, SIZE: tl.constexpr, STRIDE: tl.constexpr, SUMMARY: tl.constexpr, BLOCK: tl.constexpr):
     row, head, n_splits = tl.program_id(0), tl.program_id(1), tl.load(step + _N_SPLITS)
     if row < tl.load(step + N_TOKENS):
+        await_inputs()
         splits, own = tl.arange(0, _MAX_SPLITS), tl.arange(0, BLOCK)
         summaries, used = x + ((row * tl.num_programs(1) + head) * n_splits + splits) * SUMMARY, splits < n_splits
         peaks = tl.load(summaries + SUMMARY - 4, used, _LOWEST)
-        shares = tl.exp(peaks - tl.max(peaks))
+        shares = tl.exp2(peaks - tl.max(peaks))
         total = tl.sum(shares * tl.load(summaries + SUMMARY - 3, used, 0.0))
         mixes = tl.load(summaries[:, None] + own[None, :], used[:, None] & (own < SIZE)[None, :], 0.0)
         store(out + row * STRIDE + head * SIZE + own, tl.sum(mixes * shares[:, None], 0) / total, own < SIZE)

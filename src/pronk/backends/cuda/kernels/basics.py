@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from pronk.backends.common.gpu import step as table
+from pronk.backends.cuda.kernels.machine import INTERPRETED
 from pronk.model import runner
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _HEADER_WORDS, _RECORD_WORDS, _PAGES = map(tl.constexpr, (table.HEADER_WORDS, table.RECORD_WORDS, table.PAGES))
 N_TOKENS, POSITION, PAGE_SIZE = map(tl.constexpr, (table.N_TOKENS, table.POSITION, runner.PAGE_SIZE))
 TOKEN, OUTPUT = map(tl.constexpr, (table.TOKEN, table.OUTPUT))
@@ -45,7 +45,7 @@ def page_table(step, row, GROUP: tl.constexpr):
 
 @triton.jit
 def widen(v):
-    if _INTERPRETED and v.dtype == tl.bfloat16:
+    if INTERPRETED and v.dtype == tl.bfloat16:
         v = as_float(v.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     return v.to(tl.float32)
 
@@ -54,7 +54,7 @@ def widen(v):
 def narrow(v, TYPE: tl.constexpr):
     if v.dtype != TYPE:
         v = widen(v)
-        if _INTERPRETED and tl.bfloat16 == TYPE:
+        if INTERPRETED and tl.bfloat16 == TYPE:
             bits = v.to(tl.int32, bitcast=True)
             v = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
         elif tl.float16 == TYPE:
@@ -73,7 +73,7 @@ def store(pointers, v, mask):
 def dot(a, b, total):
     """On tensor cores, in the type of `b`."""
     a = narrow(a, b.dtype)
-    if _INTERPRETED:
+    if INTERPRETED:
         total += tl.dot(widen(a), widen(b), input_precision="ieee")
     elif b.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="tf32x3")

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from pronk.backends.cuda.kernels.basics import N_TOKENS, PAGE_SIZE, POSITION, page_table, record
+from pronk.backends.cuda.kernels.machine import await_inputs
 
 
 @triton.jit
@@ -18,6 +19,7 @@ def running_mean(
 ):
     """One program walks down the rows, as a chunk may carry on from one before it in the same batch."""
     own = tl.arange(0, BLOCK)
+    await_inputs()
     for row in range(tl.load(step + N_TOKENS)):
         position, pages = record(step, row, POSITION), page_table(step, row, GROUP)
         before = sums + _place(pages, tl.maximum(position - 1, 0)) * WIDTH + own
@@ -37,6 +39,7 @@ def route(
     # fmt: on
     row, own = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(step + WORD):
+        await_inputs()
         scores = tl.load(x + row * STRIDE + own, own < WIDTH, float("-inf"))
         # Whatever the scores, the choices must be real and distinct.
         left = tl.where(own < WIDTH, tl.where(scores > -3e38, scores, -3e38), float("-inf"))
@@ -54,6 +57,7 @@ def route(
 @triton.jit
 def enlist(step, chosen, members, WORD: tl.constexpr, COPIES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     expert, n_rows, found = tl.program_id(0), tl.load(step + WORD) * COPIES, 0
+    await_inputs()
     for start in range(0, n_rows, BLOCK):
         rows = start + tl.arange(0, BLOCK)
         mine = (tl.load(chosen + rows, rows < n_rows, -1) == expert).to(tl.int32)
@@ -71,6 +75,7 @@ def combine(
     # fmt: on
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if row < tl.load(step + WORD):
+        await_inputs()
         total = tl.zeros([BLOCK], tl.float32)
         for n in tl.static_range(TOP_K):
             copy = row * TOP_K + n

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from pronk.backends.cuda.kernels.basics import Norm, activate, dot, measure, narrow, normalised, store, widen
-from pronk.backends.cuda.kernels.unpack import find_blocks, levels, locate, read, read_codes, read_factors, wrapped
+from pronk.backends.cuda.kernels.basics import Norm, activate, store
+from pronk.backends.cuda.kernels.machine import await_inputs
+from pronk.backends.cuda.kernels.many_rows import many_rows
+from pronk.backends.cuda.kernels.one_row import fetch_ahead, one_row
+from pronk.backends.cuda.kernels.unpack import locate
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,15 @@ class Settings:
     norm: Norm | None
     activation: str
     n_experts: int
+    expert_block: int  # a power of two that holds them
     spread: int
     list_words: int
     block_tokens: int
     block_rows: int
     block_columns: int
+    threads: int
+    shares: int  # of the columns, among warps
+    ahead: int  # columns that are prefetched
 
 
 @dataclass(frozen=True)
@@ -49,28 +56,31 @@ def product(
 
     Input rows vary fastest in the grid, so that blocks which share weights run together and find them in L2.
     """
-    n_rows, start, expert = tl.load(step + P.word) * P.copies, tl.program_id(0), 0
-    if P.tiled and P.n_experts != 0:
-        expert, start = start % P.n_experts, start // P.n_experts
-        n_rows = tl.load(members + expert * P.list_words)
-    start *= P.block_tokens
+    weights, out = _pick(weights0, weights1, weights2, E1, E2), _pick(out0, out1, out2, E1, E2)
+    first_block, first, own_rows, padded_rows, stride = _extent(E0, E1, E2)
+    top, block, expert = (tl.program_id(1) - first_block) * P.block_rows, tl.program_id(0), 0
+    if P.ahead != 0 and P.n_experts == 0:  # so that memory is kept busy from one kernel to the next
+        fetch_ahead(locate(weights, top, W), 0, P.ahead, P, W)
+        if UP is not None:
+            fetch_ahead(locate(weights1, top, UP), 0, P.ahead, P, UP)
+    n_rows = tl.load(step + P.word) * P.copies
+    await_inputs()
+    if members is not None:
+        expert, block, n_rows = _find_expert(members, block, P)
+    start = block * P.block_tokens
     if start < n_rows:
-        weights, out = _pick(weights0, weights1, weights2, E1, E2), _pick(out0, out1, out2, E1, E2)
-        first_block, first, own_rows, padded_rows, stride = _extent(E0, E1, E2)
-        top, numbers = (tl.program_id(1) - first_block) * P.block_rows, start + tl.arange(0, P.block_tokens)
+        numbers = start + tl.arange(0, P.block_tokens)
         rows = tl.minimum(numbers, n_rows - 1)
         if members is not None:
             rows = tl.load(members + expert * P.list_words + 1 + rows)
         if chosen is not None:
             expert = tl.load(chosen + start)
-        matrix = locate(weights, expert * padded_rows + top, padded_rows - top, P.block_rows, W)
-        up_matrix = matrix
-        if UP is not None:
-            up_matrix = locate(weights1, expert * padded_rows + top, padded_rows - top, P.block_rows, UP)
+        tile = locate(weights, expert * padded_rows + top, W)
+        up_tile = tile if UP is None else locate(weights1, expert * padded_rows + top, UP)
         if P.tiled:
-            v, up = _many_rows(x + rows // P.spread * P.x_stride, matrix, up_matrix, P, W, UP)
+            v, up = many_rows(x + rows // P.spread * P.x_stride, tile, up_tile, padded_rows - top, P, W, UP)
         else:
-            v, up = _one_row(x + start // P.spread * P.x_stride, gain, matrix, up_matrix, P, W, UP)
+            v, up = one_row(x + start // P.spread * P.x_stride, gain, tile, up_tile, P, W, UP)
 
         own = (top + tl.arange(0, P.block_rows))[None, :]
         if bias0 is not None:
@@ -84,6 +94,17 @@ def product(
         if residual is not None:
             v += tl.load(residual + at, inside)
         store(out + at, v, inside)
+
+
+@triton.jit
+def _find_expert(members, block, P: tl.constexpr):
+    """The experts' blocks follow each other in the grid. Whose is this, which of its blocks, and of how many rows?"""
+    experts = tl.arange(0, P.expert_block)
+    counts = tl.load(members + experts * P.list_words, experts < P.n_experts, 0)
+    blocks = tl.cdiv(counts, P.block_tokens)
+    before = tl.cumsum(blocks, 0) <= block
+    expert = tl.sum(before.to(tl.int32))
+    return expert, block - tl.sum(tl.where(before, blocks, 0)), tl.sum(tl.where(experts == expert, counts, 0))
 
 
 @triton.jit
@@ -107,84 +128,3 @@ def _extent(E0: tl.constexpr, E1: tl.constexpr, E2: tl.constexpr):
         _pick(E0.padded_rows, A.padded_rows, B.padded_rows, E1, E2),
         _pick(E0.stride, A.stride, B.stride, E1, E2),
     )
-
-
-@triton.jit
-def _many_rows(rows, matrix, up_matrix, P: tl.constexpr, W: tl.constexpr, UP: tl.constexpr):
-    COLUMNS: tl.constexpr = P.block_columns
-    total = tl.full([P.block_tokens, P.block_rows], 0, tl.float32)
-    up = total
-    for start in range(0, W.n_columns, COLUMNS):
-        columns = (start + tl.arange(0, COLUMNS))[None, :]
-        if W.n_columns % COLUMNS == 0:
-            v = tl.load(rows[:, None] + columns)
-        else:
-            v = tl.load(rows[:, None] + columns, columns < P.x_stride, 0.0)
-        total = dot(v, _operand(matrix, start, COLUMNS, W), total)
-        if UP is not None:
-            up = dot(v, _operand(up_matrix, start, COLUMNS, UP), up)
-    return total, up
-
-
-@triton.jit
-def _operand(matrix, start, COLUMNS: tl.constexpr, W: tl.constexpr):
-    w = read(matrix, start, COLUMNS, W)
-    if W.bits != 0:
-        w = narrow(w, tl.bfloat16)
-    return w
-
-
-@triton.jit
-def _one_row(row, gain, matrix, up_matrix, P: tl.constexpr, W: tl.constexpr, UP: tl.constexpr):
-    NORM: tl.constexpr = P.norm
-    mean, factor = measure(row, NORM)
-    if UP is None or (W.bits == 0) == (UP.bits == 0):
-        total, up = _sums(row, gain, mean, factor, matrix, up_matrix, P, W, UP)
-    else:
-        total, _ = _sums(row, gain, mean, factor, matrix, None, P, W, None)
-        up, _ = _sums(row, gain, mean, factor, up_matrix, None, P, UP, None)
-    return total, up
-
-
-@triton.jit
-def _sums(row, gain, mean, factor, matrix, up_matrix, P: tl.constexpr, W: tl.constexpr, UP: tl.constexpr):
-    """Threads keep their own sums, and meet once at the end.
-
-    The input is loaded in the weights' shape, once for every row. That costs nothing, and gives both one layout:
-    the loop then has no shuffle and no barrier.
-    """
-    NORM: tl.constexpr = P.norm
-    RUN: tl.constexpr = 1 if W.bits == 0 else 8  # columns that a thread takes together, under one scale
-    RUNS: tl.constexpr = P.block_columns // RUN
-    total = tl.full([RUNS, P.block_rows], 0, tl.float32)
-    up = total
-    firsts = RUN * tl.arange(0, RUNS)[:, None] + tl.full([RUNS, P.block_rows], 0, tl.int32)
-    for start in range(0, W.n_columns, P.block_columns):
-        at = tl.max_contiguous(start + firsts, [1, 1])
-        inside = at < W.n_columns
-        v = (normalised(row, gain, at, inside, mean, factor, NORM),)
-        for column in tl.static_range(1, RUN):
-            v += (normalised(row, gain, at + column, inside, mean, factor, NORM),)
-        total += _terms(v, matrix, start, P.block_columns, W)
-        if UP is not None:
-            up += _terms(v, up_matrix, start, P.block_columns, UP)
-    return tl.sum(total, 0)[None, :], tl.sum(up, 0)[None, :]
-
-
-@triton.jit
-def _terms(v, matrix, start, COLUMNS: tl.constexpr, W: tl.constexpr):
-    if W.bits == 0:
-        terms = v[0] * widen(read(matrix, start, COLUMNS, W))
-    else:
-        blocks = find_blocks(matrix, wrapped(start // 8, COLUMNS // 8, W.n_columns // 8) // 4, W)
-        quad = (tl.arange(0, COLUMNS // 8) % 4 * 2)[:, None]
-        codes = (read_codes(blocks, quad, W), read_codes(blocks, quad + 1, W))
-        terms, inputs = v[0] * levels(codes[0], 0, W), v[0]
-        for column in tl.static_range(1, 8):
-            terms += v[column] * levels(codes[column // 4], column % 4, W)
-            inputs += v[column]
-        scale, addend = read_factors(blocks, quad, W)
-        terms *= scale
-        if W.dmin_sign != 0:
-            terms += addend * inputs
-    return terms

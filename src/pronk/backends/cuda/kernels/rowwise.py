@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 
 from pronk.backends.common.gpu import kernels
+from pronk.backends.common.gpu import step as table
 from pronk.backends.cuda.kernels.basics import (
     N_TOKENS,
     OUTPUT,
     TOKEN,
     activate,
+    as_float,
     measure,
     normalised,
     record,
@@ -17,9 +19,10 @@ from pronk.backends.cuda.kernels.basics import (
     tanh,
     widen,
 )
-from pronk.backends.cuda.kernels.unpack import locate, read
+from pronk.backends.cuda.kernels.machine import await_inputs
+from pronk.backends.cuda.kernels.unpack import STRIP, TILE, decode, find_strips, locate
 
-_TILE, _N_CANDIDATES = map(tl.constexpr, (kernels.TILE_ROWS, kernels.N_CANDIDATES))
+_N_BUCKETS, _DEPTH, _SHARPNESS = map(tl.constexpr, (kernels.N_BUCKETS, kernels.BUCKET_DEPTH, table.SHARPNESS))
 
 
 @triton.jit
@@ -36,11 +39,16 @@ def embed(
 ):
     row, start = tl.program_id(0), tl.program_id(1) * COLUMNS
     if row < tl.load(step + N_TOKENS):
+        await_inputs()
         token = record(step, row, TOKEN) - FIRST
         if (token >= 0) & (token < N_ROWS):
-            base, tiles, places = locate(weights0, token, 1, 1, W)
-            v = widen(read((base, tiles, places + token % _TILE), start, COLUMNS, W))
-            columns = (start + tl.arange(0, COLUMNS))[:, None]
+            tile, columns = locate(weights0, token, W), start + tl.arange(0, COLUMNS)
+            if W.bits == 0:
+                v = widen(tl.load(tile + columns * TILE + token % TILE, columns < W.n_columns))
+            else:
+                strips = tl.minimum(start // STRIP + tl.arange(0, COLUMNS // STRIP), W.n_columns // STRIP - 1)
+                places = tl.full(strips.shape, token % TILE, tl.int32)
+                v = tl.reshape(decode(find_strips(tile, strips, places, W), W), [COLUMNS])
             tl.store(out + row * STRIDE + columns, v * SCALE, columns < W.n_columns)
 
 
@@ -54,6 +62,7 @@ def rowwise(
     # fmt: on
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if row < tl.load(step + WORD) * COPIES:
+        await_inputs()
         source = x + (record(step, row, OUTPUT) if GATHERS else row) * STRIDE
         at, inside = row * STRIDE + columns, columns < WIDTH
         mean, factor = measure(source, NORM)
@@ -68,15 +77,28 @@ def rowwise(
         store(out + at, v, inside)
 
 
+# fmt: off
 @triton.jit
-def best(
+def shortlist(
     step, x, out,
-    WORD: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
+    WORD: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, BUCKETS: tl.constexpr,
 ):
-    row, part = tl.program_id(0), tl.program_id(1)
+    # fmt: on
+    row, buckets = tl.program_id(0), tl.program_id(1) * BUCKETS + tl.arange(0, BUCKETS)
     if row < tl.load(step + WORD):
-        first, own = tl.minimum(part * LENGTH, WIDTH - LENGTH), tl.arange(0, BLOCK)
-        v = tl.load(x + row * STRIDE + first + own, own < LENGTH, float("-inf"))
-        winner = first + tl.argmax(tl.where(v != v, float("inf"), v), 0, tie_break_left=True)
-        tl.store(out + row * 2 * _N_CANDIDATES + part, tl.load(x + row * STRIDE + winner))
-        tl.store(out + (row * 2 + 1) * _N_CANDIDATES + part, winner.to(tl.float32))
+        await_inputs()
+        lines = out + row * (2 * _DEPTH + 1) * _N_BUCKETS + buckets
+        columns = tl.arange(0, BLOCK)[:, None] * _N_BUCKETS + buckets[None, :]
+        left = columns < WIDTH
+        v = tl.load(x + row * STRIDE + columns, left, float("-inf"))
+        v = tl.where(v != v, float("inf"), v)
+        for rank in tl.static_range(_DEPTH):
+            peak = tl.max(tl.where(left, v, float("-inf")), 0)
+            if rank == 0:
+                weights = tl.exp((v - peak[None, :]) * as_float(record(step, row, _SHARPNESS)))
+                weights = tl.where(left, tl.where(v == peak[None, :], 1.0, weights), 0.0)
+                tl.store(lines + 2 * _DEPTH * _N_BUCKETS, tl.sum(weights, 0))
+            winner = tl.min(tl.where(left & (v == peak[None, :]), columns, WIDTH), 0)
+            tl.store(lines + rank * _N_BUCKETS, peak)
+            tl.store(lines + (_DEPTH + rank) * _N_BUCKETS, winner.to(tl.float32))
+            left &= columns != winner[None, :]

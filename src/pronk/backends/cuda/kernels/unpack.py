@@ -1,5 +1,8 @@
 # mypy: ignore-errors
-"""Read tiled weights in any format: see `backends/common/tiles.py`. Rows are always the last, contiguous axis."""
+"""Read tiled weights in any format: see `backends/common/tiles.py`.
+
+A thread takes a whole strip of 32 columns, so it works out each scale once, and all its shifts are constants.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,12 +10,13 @@ from functools import cache
 import triton
 import triton.language as tl
 
+from pronk.backends.common import tiles
 from pronk.backends.common.gpu import kernels
-from pronk.backends.common.tiles import FLOAT_COLUMNS, STRIP, TileLayout, packed_row_bytes, round_up
 from pronk.backends.cuda.kernels.basics import as_float
+from pronk.backends.cuda.kernels.machine import pick_bytes
 from pronk.quant.formats import BlockFormat, field_bits
 
-_TILE = tl.constexpr(kernels.TILE_ROWS)
+TILE, STRIP = tl.constexpr(kernels.TILE_ROWS), tl.constexpr(tiles.STRIP)
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,9 @@ class Weights:
     n_columns: int
     stored_columns: int
     tile_size: int
-    bits: int = 0  # of a code; 0 for floats
+    bits: int = 0  # of a stored code; 0 for floats
     zero: int = 0
-    table_low: int = 0  # eight levels, as signed bytes
-    table_high: int = 0
+    table: int = 0  # sixteen bytes: each level plus `zero`
     strips: int = 0  # in a block
     block_size: int = 0
     codes_at: int = 0
@@ -42,19 +45,18 @@ class Weights:
 
 @cache
 def describe(slab: kernels.Slab) -> Weights:
-    form, stored = slab.format, round_up(slab.n_columns, FLOAT_COLUMNS)
+    form, stored = slab.format, tiles.round_up(slab.n_columns, tiles.FLOAT_COLUMNS)
     shape = slab.n_columns, stored
     if not isinstance(form, BlockFormat):
         return Weights(*shape, kernels.TILE_ROWS * stored)
-    layout, table = TileLayout(form, kernels.TILE_ROWS), bytes(level % 256 for level in form.table)
+    layout, zero = tiles.TileLayout(form, kernels.TILE_ROWS), -min(form.levels)
     return Weights(
         *shape,
-        tile_size=kernels.TILE_ROWS * packed_row_bytes(form, slab.n_columns) // 4,
+        tile_size=kernels.TILE_ROWS * tiles.packed_row_bytes(form, slab.n_columns) // 4,
         bits=form.bits,
-        zero=form.zero,
-        table_low=int.from_bytes(table[:8], "little", signed=True),
-        table_high=int.from_bytes(table[8:], "little", signed=True),
-        strips=form.block // STRIP,
+        zero=zero,
+        table=int.from_bytes(bytes(level + zero for level in form.table), "little"),
+        strips=form.block // tiles.STRIP,
         block_size=layout.block_bytes // 4,
         codes_at=layout.codes_at // 4,
         d_is_exponent=form.d_is_exponent,
@@ -70,129 +72,141 @@ def describe(slab: kernels.Slab) -> Weights:
 
 
 @triton.jit
-def locate(weights, top, rows_left, ROWS: tl.constexpr, W: tl.constexpr):
-    """Where the tile of row `top` is; and for `ROWS` from there, each one's tile after that and its place in it.
-
-    Past the end the last tile is repeated, so no load needs a mask.
-    """
-    rows = tl.arange(0, ROWS)
-    tiles = tl.minimum(rows // _TILE, (rows_left - 1) // _TILE) if ROWS > _TILE else rows // _TILE
-    return weights + (top // _TILE).to(tl.int64) * W.tile_size, tiles * W.tile_size, rows % _TILE
+def locate(weights, row, W: tl.constexpr):
+    """The tile that holds `row`."""
+    return weights + (row // TILE).to(tl.int64) * W.tile_size
 
 
 @triton.jit
-def _halves(words, places, TYPE: tl.constexpr):
-    return tl.load(words.to(tl.pointer_type(TYPE)) + places)
+def within(indices, COUNT: tl.constexpr, END: tl.constexpr):
+    """Indices taken `COUNT` at a time, kept below `END`. What they meet past it is multiplied by zero."""
+    if END % COUNT != 0:
+        indices = tl.minimum(indices, END - 1)
+    return indices
 
 
 @triton.jit
-def _step_half(steps, places, word, odd, W: tl.constexpr):
-    """The half of a word of steps that belongs to even groups, or to odd ones."""
-    WHOLE: tl.constexpr = W.step_bits // 32
-    half = tl.load(steps + tl.minimum(word, WHOLE - 1) * _TILE + places) >> 16 * odd & 0xFFFF
-    if W.step_bits % 32 != 0:
-        short = _halves(steps + WHOLE * _TILE, places, tl.int16).to(tl.int32)
-        half = tl.where(word < WHOLE, half, short >> 8 * odd & 0xFF)
-    return half
+def find_strips(tile, strips, places, W: tl.constexpr):
+    """For these strips of the rows at `places` in their tiles: the block, the strip's number in it, and the place."""
+    return tile + strips // W.strips * W.block_size, strips % W.strips, places
 
 
 @triton.jit
-def find_blocks(matrix, strips, W: tl.constexpr):
-    """For these strips of a located matrix: each row's block, the strip's number in that, and the row's place."""
-    base, tiles, places = matrix
-    block = base + (strips // W.strips * W.block_size)[:, None] + tiles[None, :]
-    return block, (strips % W.strips)[:, None], places[None, :]
-
-
-@triton.jit
-def read_codes(blocks, quad, W: tl.constexpr):
-    """The codes of this run of four columns of each strip, one in each byte."""
-    block, strip, places = blocks
-    words = block + W.codes_at + strip * (W.bits * _TILE) + places
-    codes = 0
-    for power in tl.static_range(3, -1, -1):
-        if W.bits >> power & 1:
-            codes |= _plane(words, quad, 1 << power, W.bits >> power + 1 << power + 1)
-    return codes
-
-
-@triton.jit
-def read_factors(blocks, quad, W: tl.constexpr):
-    """A value there is `scale * level + addend`."""
-    block, strip, places = blocks
-    if W.d_is_exponent:
-        exponent = _halves(block, places, tl.uint8).to(tl.int32)
-        scale = as_float(tl.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
+def read_codes(found, W: tl.constexpr):
+    """A strip's words. Each byte holds one code; or, with 4 bits and no table, two, whose columns are four apart."""
+    block, strip, places = found
+    first = block + W.codes_at + strip * (W.bits * TILE) + places
+    stored, words = (), ()
+    for n in tl.static_range(tl.constexpr(W.bits)):
+        stored += (tl.load(first + n * TILE),)
+    if W.table != 0:
+        for n in tl.static_range(4):
+            low, high = _look_up(stored[n], W), _look_up(stored[n] >> 16, W)
+            words += (pick_bytes(low, high, 0x6420), pick_bytes(low, high, 0x7531))
+    elif W.bits % 4 == 0:
+        words = stored
     else:
-        scale = _halves(block, places, tl.float16).to(tl.float32)
-    addend = 0.0
-    if W.dmin_sign != 0:
-        addend = _halves(block + W.dmin_at, places, tl.float16).to(tl.float32) * W.dmin_sign
-    if W.scale_bits != 0:
-        BITS: tl.constexpr = W.scale_bits + W.minimum_bits
-        group = (strip * 32 + quad * 4) // W.group
-        bit = group // 2 * BITS
-        steps = _step_half(block + W.steps_at, places, bit // 16, group % 2, W)
-        if 16 % BITS != 0:
-            steps |= _step_half(block + W.steps_at, places, bit // 16 + 1, group % 2, W) << 16
-        steps >>= bit % 16
-        scale *= _small_float(steps & (1 << W.scale_bits) - 1, W.scale_zero)
-        if W.minimum_bits != 0:
-            addend *= _small_float(steps >> W.scale_bits & (1 << W.minimum_bits) - 1, 0)
-    return scale, addend
+        for quad in tl.static_range(8):
+            codes = 0
+            for power in tl.static_range(2, -1, -1):
+                if W.bits >> power & 1:
+                    codes |= _plane(stored, quad, 1 << power, W.bits >> power + 1 << power + 1)
+            words += (codes,)
+    return words
 
 
 @triton.jit
-def _plane(words, quad, WIDTH: tl.constexpr, LOW: tl.constexpr):
-    bits = tl.load(words + (LOW + quad * WIDTH // 8) * _TILE)
-    if WIDTH < 8:
-        bits = (bits >> quad * WIDTH % 8 & 0x01010101 * ((1 << WIDTH) - 1)) << LOW
-    return bits
+def _plane(stored, QUAD: tl.constexpr, WIDTH: tl.constexpr, LOW: tl.constexpr):
+    bits = stored[LOW + QUAD * WIDTH // 8]
+    bits = bits >> QUAD * WIDTH % 8 - LOW if QUAD * WIDTH % 8 >= LOW else bits << LOW - QUAD * WIDTH % 8
+    return bits & 0x01010101 * ((1 << WIDTH) - 1 << LOW)
 
 
 @triton.jit
-def _small_float(code, ZERO: tl.constexpr):
-    """`code - ZERO`, through the low bits of 2 ** 23: converting an integer runs at an eighth of the speed."""
-    return as_float(code | 0x4B000000) - (8388608.0 + ZERO)
+def _look_up(codes, W: tl.constexpr):
+    """The table's bytes for the four lowest nibbles."""
+    low = pick_bytes(W.table & 0xFFFFFFFF, W.table >> 32 & 0xFFFFFFFF, codes & 0x7777)
+    high = pick_bytes(W.table >> 64 & 0xFFFFFFFF, W.table >> 96, codes & 0x7777)
+    return pick_bytes(low, high, codes >> 1 & 0x4444 | 0x3210)
 
 
 @triton.jit
-def levels(codes, COLUMN: tl.constexpr, W: tl.constexpr):
-    """Of one column of each quad."""
-    if W.table_low != 0:
-        codes >>= 8 * COLUMN
-        table = tl.where(codes & 8 == 0, tl.full([], W.table_low, tl.int64), tl.full([], W.table_high, tl.int64))
-        v = _small_float((table >> (codes & 7) * 8).to(tl.int32) & 0xFF ^ 0x80, 128)
-    elif COLUMN % 2 == 0:
-        v = _small_float(codes >> 8 * COLUMN & 0xFF, W.zero)
-    else:  # a byte higher it counts ones in 2 ** 15, which saves the shift
-        v = as_float(codes >> 8 * (COLUMN - 1) & 0xFF00 | 0x47000000) - (32768.0 + W.zero)
+def _narrow_field(words, places, TYPE: tl.constexpr):
+    """Of an array of bytes or halves. A thread with one row loads a whole word, as nothing less is copied ahead."""
+    if len(places.shape) == 1:
+        BITS: tl.constexpr = TYPE.primitive_bitwidth
+        v = (tl.load(words + places // (32 // BITS)) >> places * BITS % 32).to(TYPE)
+    else:
+        v = tl.load(words.to(tl.pointer_type(TYPE)) + places)
     return v
 
 
 @triton.jit
-def read(matrix, start, COLUMNS: tl.constexpr, W: tl.constexpr):
-    """[COLUMNS, rows] from column `start`: floats as stored, and other formats in float32."""
-    base, tiles, places = matrix
-    if W.bits == 0:
-        w = tl.load(base + (wrapped(start, COLUMNS, W.stored_columns) * _TILE)[:, None] + (tiles + places)[None, :])
-    else:
-        quads = wrapped(start // 4, COLUMNS // 4, W.n_columns // 4)
-        blocks, quad = find_blocks(matrix, quads // 8, W), (quads % 8)[:, None]
-        codes = read_codes(blocks, quad, W)
-        scale, addend = read_factors(blocks, quad, W)
-        even, odd = tl.join(levels(codes, 0, W), levels(codes, 2, W)), tl.join(levels(codes, 1, W), levels(codes, 3, W))
-        w = tl.join(even, odd) * scale[:, :, None, None]
-        if W.dmin_sign != 0:
-            w += addend[:, :, None, None]
-        w = tl.reshape(tl.permute(w, 0, 2, 3, 1), [COLUMNS, places.shape[0]])
-    return w
+def _half(words, places):
+    return _narrow_field(words, places, tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def wrapped(start, COUNT: tl.constexpr, END: tl.constexpr):
-    """Indices that stay below `END`. What they meet past it is multiplied by zero."""
-    indices = start + tl.arange(0, COUNT)
-    if END % COUNT != 0:
-        indices %= END
-    return indices
+def _step_word(steps, places, word, W: tl.constexpr):
+    """Even groups are in its low half, and odd ones in its high half."""
+    WHOLE: tl.constexpr = W.step_bits // 32
+    v = tl.load(steps + tl.minimum(word, WHOLE - 1) * TILE + places)
+    if W.step_bits % 32 != 0:
+        short = _narrow_field(steps + WHOLE * TILE, places, tl.int16).to(tl.int32)
+        v = tl.where(word < WHOLE, v, pick_bytes(short, 0, 0x4140))
+    return v
+
+
+@triton.jit
+def read_factors(found, GROUP: tl.constexpr, W: tl.constexpr):
+    """In this group of each strip, a value is `scale * code + addend`."""
+    block, strip, places = found
+    if W.d_is_exponent:
+        exponent = _narrow_field(block, places, tl.uint8).to(tl.int32)
+        scale = as_float(tl.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
+    else:
+        scale = _half(block, places)
+    if W.dmin_sign != 0:
+        addend = _half(block + W.dmin_at, places) * W.dmin_sign
+    if W.scale_bits != 0:
+        BITS: tl.constexpr = W.scale_bits + W.minimum_bits
+        if W.group == STRIP:
+            bit, odd = strip // 2 * BITS, strip % 2
+        else:
+            bit, odd = strip * BITS, GROUP
+        steps = _step_word(block + W.steps_at, places, bit // 16, W)
+        if 16 % BITS == 0:
+            steps >>= bit % 16 + 16 * odd
+        else:
+            following = _step_word(block + W.steps_at, places, bit // 16 + 1, W)
+            steps = pick_bytes(steps, following, 0x5410 + 0x2222 * odd) >> bit % 16
+        scale *= ((steps & (1 << W.scale_bits) - 1) - W.scale_zero).to(tl.float32)
+        if W.minimum_bits != 0:
+            addend *= (steps >> W.scale_bits & (1 << W.minimum_bits) - 1).to(tl.float32)
+    if W.dmin_sign == 0:
+        addend = scale * -W.zero
+    else:
+        tl.static_assert(W.zero == 0)
+    return scale, addend
+
+
+@triton.jit
+def decode(found, W: tl.constexpr):
+    """[strips, 32] in float32, where each strip is of one row. A value may be off by 1/256 of its scale."""
+    words = read_codes(found, W)
+    if len(words) == 4:
+        codes = tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
+        codes = tl.join(codes, codes >> 4) & 0x0F0F0F0F
+    else:
+        even = tl.join(tl.join(words[0], words[4]), tl.join(words[2], words[6]))
+        codes = tl.join(even, tl.join(tl.join(words[1], words[5]), tl.join(words[3], words[7])))
+    # As the second byte of 2 ** 15, a code is a float in one instruction. The addend takes the 2 ** 15 off.
+    even = tl.join(pick_bytes(0x47000000, codes, 0x3040), pick_bytes(0x47000000, codes, 0x3060))
+    odd = tl.join(pick_bytes(0x47000000, codes, 0x3050), pick_bytes(0x47000000, codes, 0x3070))
+    scale, addend = read_factors(found, 0, W)
+    later_scale, later_addend = scale, addend
+    if W.group != STRIP:
+        later_scale, later_addend = read_factors(found, 1, W)
+    addends = tl.join(addend - 32768 * scale, later_addend - 32768 * later_scale)[:, :, None]
+    levels = tl.reshape(as_float(tl.join(even, odd)), [scale.shape[0], 2, 16])
+    return tl.reshape(levels * tl.join(scale, later_scale)[:, :, None] + addends, [scale.shape[0], STRIP])
