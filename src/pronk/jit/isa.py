@@ -61,12 +61,16 @@ def current_isa() -> Isa:
     choices = supported_isas()
     name = os.environ.get("PRONK_ISA", "").lower()
     if not name:
-        # Only AMD's bfloat16 dot product outruns float32 multiplication.
-        is_amd = llvm.get_host_cpu_name().startswith("znver")
-        return next(isa for isa in choices if is_amd or not isa.has_bfloat)
+        return next(isa for isa in choices if not isa.has_bfloat or _gains_from_bfloat())
     if ISAS.get(name) not in choices:
         raise DeviceError(f"PRONK_ISA is {name!r}, but this processor runs {', '.join(isa.name for isa in choices)}")
     return ISAS[name]
+
+
+@cache
+def _gains_from_bfloat() -> bool:
+    """Only AMD's bfloat16 dot product outruns float32 multiplication."""
+    return bool(llvm.get_host_cpu_name().startswith("znver"))
 
 
 def _host_features() -> set[str]:

@@ -15,6 +15,7 @@ from pronk.backends.cpu.adapters import AdapterInputs
 from pronk.backends.cpu.buffers import Buffer, CallList, Pool
 from pronk.backends.cpu.cache import LayerCache
 from pronk.backends.cpu.kernels import attention, experts, low_rank, pages, rope, rowwise
+from pronk.backends.cpu.kernels.attention_span import summary_floats
 from pronk.backends.cpu.kernels.embed import embed
 from pronk.backends.cpu.kernels.inputs import Input, input_bytes
 from pronk.backends.cpu.kernels.matmul import GROUP_WORDS, input_for, matmul
@@ -215,14 +216,14 @@ class _Lowering:
         q, k, v = (self._buffers[source] for source in node.inputs)
         cache, out = self._caches[layer], self._place(node, q.rows)
         work, batch = self._step.tasks[cache.group], (self._step.rows, self._step.chunks, cache.words)
-        partials = self._pool.take((MAX_PARTIALS, heads.n_heads, attention.summary_floats(heads.size)), np.float32)
+        partials = self._pool.take((MAX_PARTIALS, heads.n_heads, summary_floats(heads.size)), np.float32)
 
-        kernel = pages.remember(heads.n_kv_heads, heads.size, cache.kv_type)
+        kernel = pages.remember(heads.n_kv_heads, cache.form)
         self._calls.add(
             Call(kernel, [k.memory, v.memory, k.stride, *batch], k.rows.count, heads.n_kv_heads), [cache.words]
         )
-        args: list[Any] = [q.memory, out.memory, q.stride, work.tasks, *batch, partials]
-        kernel = attention.attend(heads, cache.kv_type)
+        args: list[Any] = [q.memory, out.memory, q.stride, work.tasks, work.n_tasks, *batch, partials]
+        kernel = attention.attend(heads, cache.form)
         self._calls.add(Call(kernel, args, work.n_tasks, heads.n_kv_heads), [out.memory, partials])
         args = [work.merges, partials, out.memory, out.stride]
         self._calls.add(
@@ -234,7 +235,7 @@ class _Lowering:
     def _running_mean(self, node: Node) -> None:
         x, cache = self._buffers[node.inputs[0]], self._caches[node.settings[0]]
         out = self._place(node, x.rows, over=node.inputs[0])
-        kernel = running_mean(node.width, cache.heads.n_kv_heads, cache.heads.size, cache.kv_type)
+        kernel = running_mean(node.width, cache.heads.n_kv_heads, cache.form)
         args: list[Any] = [
             x.memory,
             out.memory,

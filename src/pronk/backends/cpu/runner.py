@@ -37,23 +37,32 @@ _WORK_FOR_ONE_CALL = 2e10  # above this, Python gets a turn after each layer, so
 
 class CpuRunner:
     def __init__(
-        self, decoder: Decoder, settings: Settings, progress: Progress | None = None, watch: Sequence[Norm] = ()
+        self,
+        decoder: Decoder,
+        settings: Settings,
+        progress: Progress | None = None,
+        watch: Sequence[Norm] = (),
+        embeds: bool = True,
     ) -> None:
-        """After each step, `watched` gives the results of the norms in `watch`."""
+        """After each step, `watched` gives the results of the norms in `watch`.
+
+        Without `embeds`, even the first layer takes `Batch.hidden`, and the embedding is not loaded.
+        """
         self.spec = spec = settings.spec_of(decoder, adapts=True)
         self._team = shared_team(settings.threads)
         self._step, self._weights = step, weights = StepInputs(spec, self._team.threads), Weights()
         self._decoder, self._layers = decoder, settings.layers_of(decoder)
-        self._embeds, self._has_head = self._layers.start == 0, self._layers.stop == len(decoder.layers)
+        self._embeds, self._has_head = embeds and self._layers.start == 0, self._layers.stop == len(decoder.layers)
         ends = Pool()
         self._stream, self._kept = (ends.buffer(rows, spec.width) for rows in (step.token_rows, step.output_rows))
         self._hidden, self._logits = (ends.buffer(step.output_rows, width) for width in (spec.width, spec.vocab_size))
         watched = {norm: ends.buffer(step.token_rows, spec.width) for norm in watch}
-        caches = allocate_caches(decoder, spec, settings.kv_type_of(decoder))
+        caches = allocate_caches(decoder, spec, settings)
         self._space = Workspace(step, weights, caches, Pool(), AdapterInputs(decoder, step), watched)
         self._plain = self._adapted = self._build(decoder)
         self._roles: frozenset[str] = frozenset()  # that the second plan adapts
 
+        self._spare_bytes = 0
         self._streamer = self._load(settings, progress)
         self._n_weights = sum(matrix.n_rows * matrix.n_columns for matrix in weights.matrices.values())
 
@@ -78,8 +87,21 @@ class CpuRunner:
             return Finished(self._hidden.memory[:n_outputs, :width])
         return Finished(self._logits.memory[:n_outputs, : self.spec.vocab_size])
 
+    def embed(self, batch: Batch) -> NDArray[np.float32]:
+        """[tokens, width], for a pipeline's first stage. Only from a last stage, whose tied head is the embedding."""
+        n_tokens, n_outputs = check_batch(batch, self.spec)
+        self._step.fill(batch, n_tokens, n_outputs)
+        plan, ends = self._plan_for(batch)
+        with self._streamer.holding(len(ends) - 2) if self._streamer else nullcontext():  # the head's stretch
+            self._team.run(plan, ends[-1], alone=True)
+        return self._stream.memory[:n_tokens, : self.spec.width]
+
     def release(self, sequence: int) -> None:
         """Pages are the engine's to reuse."""
+
+    def make_room(self, n_bytes: int) -> int:
+        """Under a memory limit: the bytes left for what is loaded later. Weights give way to `n_bytes` if they can."""
+        return self._streamer.make_room(n_bytes) if self._streamer else self._spare_bytes
 
     def watched(self, norm: Norm) -> NDArray[np.float32]:
         """[max_tokens, width], of which the last step's rows come first."""
@@ -92,7 +114,8 @@ class CpuRunner:
             (plan, ends), matrices = self._plain, list(self._weights.matrices.values())
             cache_bytes = sum({id(each.pool): each.pool.nbytes for each in self._space.caches.values()}.values())
             room = room_for_weights(settings.memory_limit, plan.calls, cache_bytes, self.spec.vocab_size)
-            if sum(matrix.n_bytes for matrix in matrices) > room:
+            self._spare_bytes = room - sum(matrix.n_bytes for matrix in matrices)
+            if self._spare_bytes < 0:
                 stretches = [plan.calls[start:stop] for start, stop in pairwise(ends)]
                 return Streamer(matrices, stretches, room, settings.origin, self._team, progress)
         self._weights.load(self._team, progress)
@@ -118,10 +141,15 @@ class CpuRunner:
             out = kept if index == len(decoder.layers) - 1 else stream
             return stretch(lambda ops, x: steps.run_layer(ops, decoder, index, x), stream, out)
 
-        stretches = [stretch(lambda ops, _: steps.embed(ops, decoder), stream, stream)] if self._embeds else []
+        def lookup() -> list[Call]:
+            return stretch(lambda ops, _: steps.embed(ops, decoder), stream, stream)
+
+        stretches = [lookup()] if self._embeds else []
         stretches += map(layer, self._layers)
         if self._has_head:
             stretches.append(stretch(lambda ops, x: steps.final_hidden(ops, decoder, x), kept, self._hidden))
             stretches.append(stretch(lambda ops, x: steps.logits(ops, decoder, x), self._hidden, self._logits))
         stretches.insert(0, self._step.calls)
-        return Plan([*chain(*stretches)]), [0, *accumulate(map(len, stretches))]
+        lends = self._has_head and not self._embeds and decoder.head.weight is decoder.embedding.weight
+        past_the_end = lookup() if lends else []  # for `embed`
+        return Plan([*chain(*stretches), *past_the_end]), [0, *accumulate(map(len, stretches))]

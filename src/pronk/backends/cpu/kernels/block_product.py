@@ -9,6 +9,9 @@ from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, BlockRows, Turn, tile_r
 from pronk.jit import Ptr, Val, Var, const, f32, fma, i16, i32, loop, scratch, target
 from pronk.quant.formats import BlockFormat
 
+_TOKENS_TO_PREFETCH = 3  # with fewer, loads come so quickly that the processor's own guesses do better
+_BYTES_AHEAD = 2048
+
 
 class _Cell:
     """Like a `Var`, but in memory: a tile's dot products need the registers more than its running sums do."""
@@ -36,7 +39,7 @@ class BlockProduct:
         self.chunk_bytes = self._layout.rows * form.row_bytes(self.input.columns)
         self._n_dots = isa.registers * 3 // 4 if self._dots.method is Method.QUADS else 8
         self.tile_tokens = self._n_dots // (4 if isa.dot == "sdot" else 2)
-        self._panel = scratch(i32, self.input.columns // 4 * self._dots.n_planes * ITEM_ROWS)
+        self._panel = scratch(i32, self.input.columns // 4 * ITEM_ROWS)
         self._factors = scratch(f32, self.input.columns // STRIP * 2 * ITEM_ROWS)
 
     def vectors_for(self, n_tokens: int) -> int:
@@ -67,15 +70,22 @@ class BlockProduct:
     def _dot_run(
         self, records: Sequence[Ptr], strip: Val, run: int, rows: Sequence[int], turn: Turn
     ) -> list[list[Val]]:
-        n_planes, within = self._dots.n_planes, 0 if self._form.block == STRIP else strip
-        dots = self._dots.for_one_use() if turn is Turn.ONLY else self._dots
-        panel = self._panel + strip * (QUADS * n_planes * ITEM_ROWS)
+        if turn is not Turn.LATER and run == 0 and len(records) >= _TOKENS_TO_PREFETCH:
+            self._fetch_ahead(strip, rows)
+        within = 0 if self._form.block == STRIP else strip
 
-        def planes(quad: int, row: int) -> Sequence[Val]:
-            places = [panel + ((quad * n_planes + n) * ITEM_ROWS + row) for n in range(n_planes)]
-            return self._shared(turn, places, lambda: dots.planes(self._block(strip, row).codes(within, quad)))
+        def levels(quad: int, vector: int) -> Val:
+            place = self._panel + ((strip * QUADS + quad) * ITEM_ROWS + rows[vector])
+            block = self._block(strip, rows[vector])
+            return self._shared(turn, [place], lambda: [self._dots.levels(block.codes(within, quad))])[0]
 
-        return dots.of_run(records, within, run, len(rows), lambda quad, vector: planes(quad, rows[vector]))
+        return self._dots.of_run(records, within, run, len(rows), levels)
+
+    def _fetch_ahead(self, strip: Val, rows: Sequence[int]) -> None:
+        n_bytes = self.chunk_bytes * STRIP // self.input.columns
+        for tile in {row // self._layout.rows for row in rows}:
+            for line in range(0, n_bytes, 64):
+                self._tiles[tile].prefetch(strip * n_bytes + line + _BYTES_AHEAD, level=2)
 
     def _factors_of(self, block: Val | int, row: int, turn: Turn) -> Sequence[Val]:
         places = [self._factors + ((2 * block + n) * ITEM_ROWS + row) for n in range(1 + bool(self.input.group))]

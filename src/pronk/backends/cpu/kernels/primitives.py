@@ -12,24 +12,18 @@ def dot_quads(total: Val, weights: Val, inputs: Val) -> Val:
     return intrinsic("llvm." + name, total.type, total, weights.view(i8), inputs.view(i8))
 
 
-def dot_pairs(weights: Val, inputs: Val, both_signed: bool = False) -> Val:
-    """In each 16-bit lane, the dot product of its two bytes, by default unsigned by signed. It must fit."""
-    if target().dot == "pairs" and not both_signed:
+def dot_pairs(weights: Val, inputs: Val) -> Val:
+    """In each 16-bit lane, the dot product of its two bytes, unsigned by signed. It must fit."""
+    if target().dot == "pairs":
         return intrinsic("llvm.x86.avx2.pmadd.ub.sw", i16[16], weights.view(i8), inputs.view(i8))
     w, x = weights.view(i16), inputs.view(i16)
-    low, high = ((w << 8).shift_signed(8), w.shift_signed(8)) if both_signed else (w & 0xFF, w >> 8)
-    return low * (x << 8).shift_signed(8) + high * x.shift_signed(8)
-
-
-def apply_signs(x: Val, signs: Val) -> Val:
-    """Each byte of `x`, negated or zeroed as the byte of `signs` is negative or zero. Only AVX2 needs it."""
-    return intrinsic("llvm.x86.avx2.psign.b", i8[32], x.view(i8), signs.view(i8))
+    return (w & 0xFF) * (x << 8).shift_signed(8) + (w >> 8) * x.shift_signed(8)
 
 
 def dot_halves(x: Val, y: Val) -> Val:
     """In each 32-bit lane, the dot product of its two signed 16-bit halves."""
     isa, x, y = target(), x.view(i16), y.view(i16)
-    if isa.family == "x86":
+    if isa.family == "x86" and x.lanes == 2 * isa.lanes:
         name = "llvm.x86.avx2.pmadd.wd" if isa.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
         return intrinsic(name, i32[isa.lanes], x, y)
     products = x.to(i32) * y.to(i32)
@@ -51,10 +45,5 @@ def look_up(table: Sequence[int], codes: Val) -> Val:
             is_odd = (indices & bit) != 0
             entries = [select(is_odd, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]
         return entries[0].view(i32)
-    return shuffle_bytes(const(i8, [*table] * (isa.lanes // 4)), indices)
-
-
-def shuffle_bytes(table: Val, indices: Val) -> Val:
-    """Each byte of `indices`, which is below 16, picks from the 16 bytes of `table` at its own place."""
-    name = {4: "aarch64.neon.tbl1.v16i8", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[target().lanes]
-    return intrinsic("llvm." + name, i8[4 * target().lanes], table.view(i8), indices.view(i8)).view(i32)
+    name = {4: "aarch64.neon.tbl1.v16i8", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[isa.lanes]
+    return intrinsic("llvm." + name, indices.type, const(i8, [*table] * (isa.lanes // 4)), indices).view(i32)
