@@ -41,7 +41,7 @@ GROUPS = [
     both("qwen3-q8_0", ("long-prompt", "long-generate"), depth=3552, prompt=117, new=21),
     {
         "generate/api/memory-limit": partial(
-            generation, "qwen2-q4_k_m", {"prompt": 5, "new": 11, "memory_limit": "530MB"}
+            generation, "qwen2-q4_k_m", {"prompt": 5, "new": 11, "memory_limit": "680MB", "context": 211}
         )
     },
     batch("qwen2-q4_k_m", 3, 7) | batch("gemma3-q8_0", 13, 5) | batch("qwen3-q8_0", 53, 5),

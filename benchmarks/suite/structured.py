@@ -8,7 +8,7 @@ from itertools import count
 import pronk
 from benchmarks import documents
 from benchmarks.models import model_file
-from benchmarks.race import Race, timed, timer
+from benchmarks.race import Race, each_attention, timed, timer
 from benchmarks.rig import command
 from benchmarks.suite import serving
 from benchmarks.suite.features import WIDE, beside_plain, model_of
@@ -40,7 +40,8 @@ _CONSTRAINTS = {
 
 
 def constrained(work, make, rig):
-    return beside_plain(work, lambda _: {"constraint": make(), "ignore_eos": False}, rig)
+    unending = dict.fromkeys(model_of(rig, WIDE).tokenizer.end_ids, -100)
+    return beside_plain(work, lambda _: {"constraint": make(), "ignore_eos": False, "logit_bias": unending}, rig)
 
 
 def first_constraint(rig):
@@ -93,6 +94,6 @@ GROUPS = [
         "constraint/cli/first": first_constraint,
         "constraint/api/extract": partial(extraction, through_api, 1, 5),
         "constraint/server/extract": partial(extraction, through_server, 3, 3),
-        "constraint/cli/extract": partial(extraction, through_command, 17, 1),
+        "constraint/cli/extract": partial(extraction, through_command, 11, 1),
     }
 ]
