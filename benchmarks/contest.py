@@ -13,7 +13,7 @@ from pronk.quant.formats import FloatFormat
 
 
 class Contest:
-    """`depth` tokens, a multiple of a page, are cached before each prompt. `lora` is a GGUF adapter for both."""
+    """`depth` tokens are cached before each prompt. `lora` is a GGUF adapter for both."""
 
     def __init__(self, rig, name, *, prompt, new, depth=0, sequences=1, flash=(True, False), lora=None, **options):
         self._rig, self._path, self._flash, self._lora = rig, model_file(name), flash, lora

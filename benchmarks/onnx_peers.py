@@ -36,10 +36,11 @@ def open_optimum(path, threads):
     options.intra_op_num_threads = threads
     torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
     model = ORTModelForCausalLM.from_pretrained(path, session_options=options)
+    model.embed_size_per_head = getattr(model.config, "head_dim", None) or model.embed_size_per_head  # wrong for Qwen3
 
     def generate(prompt, count):
         ids = torch.tensor([prompt])
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        lengths = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
         return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)[0, len(prompt) :]
 
     return generate

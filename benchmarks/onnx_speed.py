@@ -48,7 +48,9 @@ def _open_peer(rig, path, engine):
 
     def seconds(prompt, count):
         print(json.dumps([prompt, count]), file=worker.stdin, flush=True)
-        return float(worker.stdout.readline())
+        if not (answer := worker.stdout.readline()):
+            raise RuntimeError(f"{PEERS[engine]} stopped")
+        return float(answer)
 
     return seconds
 

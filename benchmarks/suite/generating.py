@@ -1,8 +1,10 @@
 """Prompts, generation, long contexts, batches and experts, in each family's shape."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 from benchmarks.contest import Contest
+from benchmarks.suite.starting import llama2c_gguf
 
 contest = cache(Contest)
 
@@ -29,6 +31,10 @@ def batch(name, sequences, new):
     }
 
 
+def long_reply(rig):
+    return replace(contest(rig, llama2c_gguf(), prompt=3, new=613).generation(), rounds=1)
+
+
 GROUPS = [
     both("gemma3-q8_0", prompt=211, new=23),
     both("qwen2-q4_k_m", prompt=77, new=13)
@@ -43,6 +49,12 @@ GROUPS = [
         "generate/api/memory-limit": partial(
             generation, "qwen2-q4_k_m", {"prompt": 5, "new": 11, "memory_limit": "680MB", "context": 211}
         )
+    },
+    both("gemma3-q8_0", ("long-prompt", "long-generate"), depth=1056, prompt=59, new=13),  # past its window
+    {
+        "long-generate/api/reply": long_reply,
+        # As in a chat, what is cached ends inside a page.
+        "prompt/api/next-turn": partial(prompts, "qwen3-q8_0", {"depth": 401, "prompt": 13, "new": 0}),
     },
     batch("qwen2-q4_k_m", 3, 7) | batch("gemma3-q8_0", 13, 5) | batch("qwen3-q8_0", 53, 5),
 ]

@@ -106,6 +106,18 @@ def clients(n_clients, n_new, rig):
     return Race(work, timer(over_http), "llama.cpp with no HTTP", each_attention(in_process), tokens=n_clients * n_new)
 
 
+def scores(rig):
+    """As lm-evaluation-harness asks. The peer only goes as far as the logits."""
+    port, peer = ours(rig, "qwen3-q8_0"), cache(lambda: rig.peer(model_file("qwen3-q8_0"), context=101))
+    body = {"max_tokens": 1, "echo": True, "logprobs": 1}
+    settings = each_attention(lambda flash: timed(peer().use(flash).logits, rig.tokens(101), 101))
+
+    def over_http():
+        post(port, "/v1/completions", body | {"prompt": rig.tokens(101)})
+
+    return Race("Log-probabilities of 101 tokens", timer(over_http), "llama.cpp with no HTTP", settings, tokens=101)
+
+
 def embeddings(rig):
     port = ours(rig, "qwen3-q8_0")
     return embedding(rig, lambda texts: post(port, "/v1/embeddings", {"input": texts}))
@@ -120,6 +132,7 @@ GROUPS = [
         "tokenize/server/211KB": tokenize,
         "batch/server/11": partial(clients, 11, 17),
         "batch/server/59": partial(clients, 59, 5),
+        "score/server/echo": scores,
         "embed/server/texts": embeddings,
     }
 ]

@@ -15,7 +15,7 @@ path, prompt, n = sys.argv[1], sys.argv[2], int(sys.argv[3])
 llama_cpp.Llama(path, n_threads=n, n_threads_batch=n, verbose=False)(prompt, max_tokens=1)"""
 
 
-def peer_start(rig, path, choices=(True, False)):
+def peer_start(rig, path, choices=(True, False), lora=None):
     """In this process, since llama.cpp's own programs do not wait for Python.
 
     By default it repacks the weights, as it does for every other row. Otherwise it only maps the file, and runs slower.
@@ -23,7 +23,7 @@ def peer_start(rig, path, choices=(True, False)):
 
     def seconds(repack):
         def first_token(open_peer):
-            with closing(open_peer(path, threads=rig.threads, context=256, repack=repack)) as peer:
+            with closing(open_peer(path, threads=rig.threads, context=256, repack=repack, lora=lora)) as peer:
                 peer.feed(peer.encode(PROMPT))
 
         return timed(first_token, rig.llama_cpp.BatchedPeer)
@@ -31,8 +31,8 @@ def peer_start(rig, path, choices=(True, False)):
     return {"repacking" if repack else "not repacking": partial(seconds, repack) for repack in choices}
 
 
-def run(rig, path, **variables):
-    flags = ["-m", "generate", "--max-tokens", 1, *rig.flags()]
+def run(rig, path, *extra, **variables):
+    flags = ["-m", "generate", "--max-tokens", 1, *rig.flags(), *extra]
     return timed(command, "run", path, PROMPT, *flags, **variables)
 
 
@@ -85,8 +85,12 @@ def load_safetensors(rig):
     return load(rig, model_folder("qwen3"), model_file("qwen3-bf16"))
 
 
+def llama2c_gguf():
+    return cached("llama2c-f32.gguf", lambda path: command("convert", llama2c_file(), path))
+
+
 def load_llama2c(rig):
-    return load(rig, llama2c_file(), cached("llama2c-f32.gguf", lambda path: command("convert", llama2c_file(), path)))
+    return load(rig, llama2c_file(), llama2c_gguf())
 
 
 def load_quantizing(rig):
