@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pronk
 from benchmarks.limits import Limits
 from pronk.jit.cores import usable_cores
-from tests.shared import data
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}  # llama.cpp's defaults
 RAW = {**SAMPLING, "min_p": 0, "ignore_eos": True}  # the same work in pronk
@@ -51,12 +51,12 @@ class Rig(ExitStack):
         return [self._random.randrange(100, vocab_size) for _ in range(count)]
 
     def words(self, count):
-        """Likewise."""
+        """Likewise, drawn from Python's manual."""
         return " ".join(self._random.choices(self._common_words, k=count))
 
     @cached_property
     def _common_words(self):
-        return [word for word in data("text/tinyshakespeare-300k.txt").read_text().split() if word.isalpha()]
+        return [word for word in " ".join(topics.values()).split() if word.isalpha()]
 
 
 def environment(**changes):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 import psutil
+import pytest
 
 from benchmarks.race import Result, measure
 from benchmarks.rig import Rig
@@ -68,7 +69,7 @@ def _work(index, names, n_begun, path, threads, rounds):
             began = time.perf_counter()
             try:
                 result = measure(GROUPS[index][name](rig), rounds)
-            except Exception as error:
+            except (Exception, pytest.skip.Exception) as error:  # the second, for missing test data
                 traceback.print_exc()
                 result = f"{type(error).__name__}: {error}"
             _record(path, name, result)

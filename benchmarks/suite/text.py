@@ -29,7 +29,7 @@ def source_code(n_characters):
 @cache
 def ours():
     tokenizer = pronk.load_tokenizer(model_file(MODEL))
-    tokenizer.encode(data("text/tinyshakespeare-300k.txt").read_text())  # it builds its tables only once it needs them
+    tokenizer.encode(source_code(300_000))  # it builds its tables only once it needs them
     return tokenizer
 
 
