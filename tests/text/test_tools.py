@@ -8,12 +8,13 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from pronk.errors import OptionError
 from pronk.text import tools
+from pronk.text.call_grammars import call_grammar
 from pronk.text.reply import ReplyParser
 from tests.shared import data
 from tests.text.support import WEATHER, byte_tokenizer
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
-SYNTAXES = ["HERMES", "LLAMA3", "MISTRAL_LIST", "MISTRAL_IDS", "MISTRAL", "FUNCTIONARY"]
+SYNTAXES = ["HERMES", "LLAMA3", "MISTRAL_LIST", "MISTRAL_IDS", "MISTRAL", "FUNCTIONARY", "QWEN_CODER"]
 
 
 class Bytes(SimpleNamespace):
@@ -61,10 +62,10 @@ def test_forced_calls_parse_and_fit_their_schema(syntax, special):
     syntax, rng = getattr(tools, syntax), random.Random(0)
     tokenizer = byte_tokenizer([marker for marker in syntax.markers if special and marker != ">"])
     for name, expected in ((None, {"weather", "clock"}), ("weather", {"weather"})):
-        grammar = tools.call_grammar(syntax, tokenizer, [WEATHER, CLOCK], name=name, parallel=name is None)
+        grammar = call_grammar(syntax, tokenizer, [WEATHER, CLOCK], name=name, parallel=name is None)
         calls = []
         for _ in range(8):
-            parser = ReplyParser(syntax, expected)
+            parser = ReplyParser(syntax, {"weather": WEATHER["function"]["parameters"], "clock": {}})
             parser.push(random_reply(tokenizer, grammar, rng))
             parser.flush()
             assert parser.content == ""
@@ -79,7 +80,7 @@ def test_forced_calls_parse_and_fit_their_schema(syntax, special):
 @pytest.mark.parametrize("specials", [[], ["</think>"]])
 def test_an_open_think_tag_is_closed_before_the_call(specials):
     tokenizer = byte_tokenizer(specials, add_space_prefix=False)
-    grammar = tools.call_grammar(tools.HERMES, tokenizer, [CLOCK], thinking=True)
+    grammar = call_grammar(tools.HERMES, tokenizer, [CLOCK], thinking=True)
     call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
     for text, accepted in ((f"Hm.\nSo.</think>\n\n{call}", True), (call, False), ("</think>No", False)):
         matcher = new_matcher(tokenizer, grammar)
@@ -89,8 +90,8 @@ def test_an_open_think_tag_is_closed_before_the_call(specials):
 def test_bad_tools_are_refused():
     tokenizer = byte_tokenizer()
     with pytest.raises(OptionError, match="no tool is named 'x'"):
-        tools.call_grammar(tools.HERMES, tokenizer, [CLOCK], name="x")
+        call_grammar(tools.HERMES, tokenizer, [CLOCK], name="x")
     with pytest.raises(OptionError, match="two tools"):
-        tools.call_grammar(tools.HERMES, tokenizer, [CLOCK, CLOCK])
+        call_grammar(tools.HERMES, tokenizer, [CLOCK, CLOCK])
     with pytest.raises(OptionError, match=r"tools\[0\]"):
-        tools.call_grammar(tools.HERMES, tokenizer, [{"type": "web_search"}])
+        call_grammar(tools.HERMES, tokenizer, [{"type": "web_search"}])

@@ -63,7 +63,7 @@ class Turn:
         self, template: ChatTemplate | None, messages: str | Objects, options: ChatOptions, limit: int | None = None
     ) -> None:
         if template is None:
-            cause = "the model has no chat template; load it with one: a file, llama2, chatml or alpaca"
+            cause = "the model has no chat template; load it with one: a file, llama2, chatml, gemma or alpaca"
             raise OptionError(cause, "messages")
         rest = options.copy()
         self._template, self._tools = template, rest.pop("tools", None)

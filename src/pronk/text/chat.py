@@ -136,17 +136,8 @@ class ChatTemplate:
 
     def reply_parser(self, prompt: Sequence[int], tools: Objects | None = None) -> ReplyParser:
         """A parser for the reply to `prompt`. It looks for calls only if there are `tools`."""
-        names = {tool["function"]["name"] for tool in read_tools(tools)}
-        return ReplyParser(self.tool_syntax if names else None, names, thinking=self.opens_thinking(prompt))
-
-    def call_grammar(
-        self, prompt: Sequence[int], tools: Objects, *, name: str | None = None, parallel: bool = False
-    ) -> str:
-        """A Lark grammar that makes the reply to `prompt` call a tool, or the tool `name`, by its schema."""
-        thinking = self.opens_thinking(prompt)
-        return tool_use.call_grammar(
-            self.tool_syntax, self.tokenizer, tools, name=name, parallel=parallel, thinking=thinking
-        )
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in read_tools(tools)}
+        return ReplyParser(self.tool_syntax if schemas else None, schemas, thinking=self.opens_thinking(prompt))
 
     @cached_property
     def _with_tools(self) -> Template:

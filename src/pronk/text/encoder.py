@@ -46,7 +46,8 @@ class Encoder:
         try:
             self._pipeline = pipeline(vocabulary.normalizer, vocabulary.pre_tokenizer)
         except Exception as error:  # the library raises nothing narrower
-            raise ModelFileError(f"{vocabulary.name}: the rule for splitting text is damaged: {error}") from None
+            cause = " ".join(str(error).split())
+            raise ModelFileError(f"{vocabulary.name}: the rule for splitting text is damaged: {cause}") from None
 
     def encode(self, text: str, most: float = inf) -> list[int] | None:
         """The ids of `text`. May give None instead, without reading on, if they come to about `most` or more."""

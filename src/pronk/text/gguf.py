@@ -46,6 +46,15 @@ class _Keys:
         return ModelFileError(f"{self._name}: tokenizer.ggml.{key} {fault}")
 
 
+def _unnamed_rule(architecture: str, pieces: list[str]) -> str:
+    """Early files, and some of Ollama's, name no rule for splitting text, yet their models need their own."""
+    if pieces[128_006:128_007] == ["<|start_header_id|>"]:
+        return "llama-bpe"
+    if pieces[3:5] == ["[INST]", "[/INST]"]:
+        return "tekken"
+    return "qwen2" if architecture.startswith("qwen") else "starcoder" if architecture == "starcoder2" else "default"
+
+
 def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     keys = _Keys(metadata, name)
     model = keys.get("model", str)
@@ -57,16 +66,18 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         raise keys.wrong("token_type", "holds an unknown type")
     vocabulary = Vocabulary(name, pieces, kinds)
 
-    defaults = {}
+    architecture, defaults = str(metadata.get("general.architecture")), {}
     if model == "llama":
         vocabulary.scores = keys.array("scores", (float, int), [0.0] * len(pieces))
-        is_gemma = str(metadata.get("general.architecture")).startswith("gemma")  # early files leave the key out
+        is_gemma = architecture.startswith("gemma")  # early files leave the key out
         vocabulary.prefix = Prefix.ALWAYS if keys.get("add_space_prefix", bool, not is_gemma) else Prefix.NEVER
         vocabulary.adds_bos = True
         defaults = {"unk": 0, "bos": 1, "eos": 2}
     else:
-        vocabulary.split_rule = keys.get("pre", str, "default")
-        if (rule := SPLIT_RULES.get(vocabulary.split_rule or "default")) is None:
+        vocabulary.split_rule = keys.get("pre", str, "")
+        if vocabulary.split_rule in ("", "default"):
+            vocabulary.split_rule = _unnamed_rule(architecture, pieces)
+        if (rule := SPLIT_RULES.get(vocabulary.split_rule)) is None:
             raise UnsupportedError(f"{name}: the pre-tokenizer {vocabulary.split_rule!r} is not supported")
         vocabulary.byte_level, vocabulary.merges = True, keys.array("merges", str)
         vocabulary.pre_tokenizer, vocabulary.whole_words = rule.spec(), rule.whole_words
@@ -77,7 +88,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         if 0 <= (token := keys.get(key, int, defaults.get(role, -1))) < len(pieces):  # "none" is often 2**32 - 1
             vocabulary.roles[role] = token
 
-    if str(metadata.get("general.architecture")) == "phi3" and model == "llama":
+    if architecture == "phi3" and model == "llama":
         # Phi-3's markers swallow the white space after them, which GGUF has no way to say.
         added = (token for token, kind in enumerate(kinds) if kind in (CONTROL, USER_DEFINED))
         vocabulary.strips_right = {token for token in added if pieces[token] not in ("<s>", "<|endoftext|>")}

@@ -47,7 +47,7 @@ def read_tokenizer_json(data: bytes, name: str) -> Vocabulary:
         spec = json.loads(data)
         model = spec["model"]
         if (model_type := model.get("type", "BPE")) != "BPE":
-            raise UnsupportedError(f"{name}: {model_type} tokenizers are not supported, only BPE")
+            raise UnsupportedError(f"{name}: {model_type!r} tokenizers are not supported, only BPE")
         for option in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
             if model.get(option):
                 raise UnsupportedError(f"{name}: BPE with {option} is not supported")
@@ -91,7 +91,7 @@ def _read_pipeline(vocabulary: Vocabulary, spec: Spec) -> None:
         elif step == {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
             marks_spaces = True
         else:
-            raise UnsupportedError(f"{vocabulary.name}: the {step['type']} normalizer is not supported")
+            raise UnsupportedError(f"{vocabulary.name}: the {step['type']!r} normalizer is not supported")
     for step in _steps(spec.get("pre_tokenizer"), "pretokenizers"):
         if step["type"] == "Metaspace":
             scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
@@ -103,7 +103,7 @@ def _read_pipeline(vocabulary: Vocabulary, spec: Spec) -> None:
             vocabulary.byte_level |= step["type"] == "ByteLevel"
             splitters.append(step)
         else:
-            raise UnsupportedError(f"{vocabulary.name}: the {step['type']} pre-tokenizer is not supported")
+            raise UnsupportedError(f"{vocabulary.name}: the {step['type']!r} pre-tokenizer is not supported")
     if marks_spaces == vocabulary.byte_level:
         raise UnsupportedError(f"{vocabulary.name}: only byte-level and SentencePiece-style BPE are supported")
     vocabulary.normalizer = {"type": "Sequence", "normalizers": normalizers} if normalizers else None
@@ -148,13 +148,14 @@ def apply_config(vocabulary: Vocabulary, folder: Path) -> None:
     with _reading(folder / "tokenizer_config.json"):
         for token, added in config.get("added_tokens_decoder", {}).items():
             _add_token(vocabulary, int(token), added)
+        ids = dict(zip(vocabulary.pieces, range(len(vocabulary.pieces)), strict=True))
         for role in _ROLES:
-            if (token := _mark_special(vocabulary, config.get(f"{role}_token"))) is not None:
+            if (token := _mark_special(vocabulary, ids, config.get(f"{role}_token"))) is not None:
                 vocabulary.roles[role] = token
         for key in ("additional_special_tokens", "extra_special_tokens"):
             entries = config.get(key) or []
             for entry in entries.values() if isinstance(entries, dict) else entries:
-                _mark_special(vocabulary, entry)
+                _mark_special(vocabulary, ids, entry)
         if config.get("add_bos_token") is not None:
             vocabulary.adds_bos = bool(config["add_bos_token"])
         if not vocabulary.byte_level and config.get("add_prefix_space") is False:
@@ -165,11 +166,10 @@ def apply_config(vocabulary: Vocabulary, folder: Path) -> None:
         vocabulary.chat_templates = _chat_templates(folder, config)
 
 
-def _mark_special(vocabulary: Vocabulary, entry: str | Spec | None) -> int | None:
+def _mark_special(vocabulary: Vocabulary, ids: dict[str, int], entry: str | Spec | None) -> int | None:
     spelling = entry["content"] if isinstance(entry, dict) else entry
-    if not spelling or spelling not in vocabulary.pieces:
+    if not spelling or (token := ids.get(spelling)) is None:
         return None
-    token = vocabulary.pieces.index(spelling)
     if vocabulary.kinds[token] == USER_DEFINED:
         vocabulary.kinds[token] = CONTROL
     return token

@@ -62,8 +62,23 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # the model's own broken call must not end the conversation
             arguments = json.loads(arguments)
+    arguments = _plain_json(arguments, f"the arguments of {where}", "messages")
     identity = {"id": str(call["id"])} if call.get("id") is not None else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _plain_json(value: Any, what: str, option: str) -> Any:
+    """A copy that any later step can write out."""
+    try:
+        return json.loads(json.dumps(value, default=_as_dict))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{what} must be JSON: {error}", option) from None
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
@@ -74,6 +89,7 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     for index, tool in enumerate(tools or ()):
         given = _function(tool, f"tools[{index}]", "tools")
         function = {key: value for key, value in given.items() if value is not None and key != "type"}
+        function = _plain_json(function, f"tools[{index}]", "tools")
         if not isinstance(function.get("parameters", {}), Mapping):
             raise OptionError(f"tools[{index}].parameters must be a JSON schema", "tools")
         if functions.setdefault(function["name"], function) is not function:

@@ -2,13 +2,23 @@
 
 import json
 import secrets
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from pronk.text.stops import StopFilter
 from pronk.text.tokenizer import Tokenizer
-from pronk.text.tools import THINK_CLOSE, THINK_OPEN, ToolSyntax
+from pronk.text.tools import (
+    FUNCTION_CLOSE,
+    FUNCTION_OPEN,
+    PARAMETER_CLOSE,
+    PARAMETER_OPEN,
+    THINK_CLOSE,
+    THINK_OPEN,
+    ToolSyntax,
+    json_types,
+)
 
 
 @dataclass(frozen=True)
@@ -48,21 +58,24 @@ class ToolCall:
 
 T = TypeVar("T")
 _Reading: TypeAlias = Generator[None, None, T]  # yields to wait for more text
+_PIECE_CHARACTERS = 1024  # so that what follows a tag is not copied once for every tag
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them into the history
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 class ReplyParser:
     """Push the pieces of a reply, then flush. Joined, the deltas are the same however the text was cut.
 
-    Without `syntax` there are no tool calls. `thinking` says that the prompt has opened the think tag.
-    What looks like a call but breaks off before its name is content.
+    Without `syntax` there are no tool calls. `schemas` holds the parameters of each tool by its name. `thinking` says
+    that the prompt has opened the think tag. What looks like a call but breaks off before its name is content.
     """
 
     def __init__(
-        self, syntax: ToolSyntax | None = None, tool_names: Collection[str] = (), *, thinking: bool = False
+        self, syntax: ToolSyntax | None = None, schemas: Mapping[str, Any] | None = None, *, thinking: bool = False
     ) -> None:
         self.thinking = thinking
-        self._syntax, self._tool_names = syntax, tool_names
+        self._syntax, self._schemas = syntax, schemas or {}
         self._text, self._position = "", 0
         self._mark: int | None = None  # where to go back to if this is no call after all
         self._ended = False
@@ -112,15 +125,16 @@ class ReplyParser:
         if (yield from self._accept(THINK_OPEN)) or self.thinking:
             self._space = ""
             yield from self._spaces()
-            yield from self._prose(THINK_CLOSE, Reasoning)
+            yield from self._until([THINK_CLOSE], partial(self._say, kind=Reasoning))
             self._space = ""
             yield from self._spaces()
         syntax = self._syntax
         while syntax and syntax.bare and (yield from self._peek()) == "{" and (yield from self._calls(syntax)):
             pass
-        while (yield from self._prose(syntax.opening if syntax else "", Content)) and syntax:
+        say = partial(self._say, kind=Content)
+        while (yield from self._until([syntax.opening] if syntax else [], say)) and syntax:
             if not (yield from self._calls(syntax)):
-                self._say(syntax.opening, Content)
+                say(syntax.opening)
         if self._space:
             self._deltas.append(Content(self._space))
 
@@ -129,6 +143,8 @@ class ReplyParser:
         before, self._mark = self._n_calls, self._position
         if syntax.name_end:
             yield from self._named_call(syntax)
+        elif syntax.tagged and (yield from self._symbol(FUNCTION_OPEN)):
+            yield from self._tagged_call()
         elif (yield from self._symbol("[")):  # SmolLM2 lists its calls even between Hermes tags
             yield from self._object_call(syntax)
             while self._n_calls > before and (yield from self._symbol(",")):
@@ -152,6 +168,42 @@ class ReplyParser:
             self._start_call(name)
             yield from self._arguments()
 
+    def _tagged_call(self) -> _Reading[None]:
+        """The arguments are sent as JSON, which stays open if the call breaks off."""
+        if not (name := (yield from self._tag_name())):
+            return
+        self._start_call(name)
+        properties = self._schemas.get(name, {}).get("properties")
+        self._add_arguments("{")
+        separator = ""
+        while (yield from self._symbol(PARAMETER_OPEN)) and (key := (yield from self._tag_name())):
+            self._add_arguments(f"{separator}{_quoted(key)}: ")
+            if not (yield from self._tagged_value(json_types(isinstance(properties, dict) and properties.get(key)))):
+                return
+            separator = ", "
+        if (yield from self._symbol(FUNCTION_CLOSE)):
+            self._add_arguments("}")
+
+    def _tag_name(self) -> _Reading[str]:
+        name = yield from self._while(lambda character: character not in ">\n")
+        return name if (yield from self._accept(">")) else ""
+
+    def _tagged_value(self, types: set[str]) -> _Reading[bool]:
+        """Text is sent as it arrives, and any other value once it is whole."""
+        ends = [f"\n{PARAMETER_CLOSE}", PARAMETER_CLOSE]
+        yield from self._accept("\n")
+        if types == {"string"}:
+            self._add_arguments('"')
+            closed = yield from self._until(ends, lambda text: self._add_arguments(_quoted(text)[1:-1]))
+            self._add_arguments('"' * closed)
+            return closed
+        pieces = []
+        if types and "string" not in types and (yield from self._peek()) in ("{", "["):  # its strings may hold a tag
+            pieces.append((yield from self._value()))
+        if closed := (yield from self._until(ends, pieces.append)):
+            self._add_arguments(_as_json("".join(pieces), types))
+        return closed
+
     def _object_call(self, syntax: ToolSyntax) -> _Reading[None]:
         named, has_arguments, early = False, False, ""
         more = yield from self._symbol("{")
@@ -163,7 +215,7 @@ class ReplyParser:
                 early = yield from self._value()
             elif key == "name" and not named:
                 name = _string((yield from self._value()))
-                if not name or (syntax.bare and name not in self._tool_names):  # plain JSON may have a name too
+                if not name or (syntax.bare and name not in self._schemas):  # plain JSON may have a name too
                     return
                 named, has_arguments = True, bool(early)
                 self._start_call(name)
@@ -203,15 +255,16 @@ class ReplyParser:
 
     # Reading. Each of these waits for as much text as it needs, or for the end.
 
-    def _prose(self, tag: str, kind: type[Reasoning | Content]) -> _Reading[bool]:
-        """Send text up to `tag`, and say whether that came."""
-        finder = StopFilter([tag])
+    def _until(self, tags: list[str], send: Callable[[str], None]) -> _Reading[bool]:
+        """Send text up to one of `tags`, and say whether that came."""
+        finder = StopFilter(tags)
         while (yield from self._peek()):
-            self._say(finder.push(self._text[self._position :]), kind)
-            self._position = len(self._text) - len(finder.rest)
+            piece = self._text[self._position : self._position + _PIECE_CHARACTERS]
+            send(finder.push(piece))
+            self._position += len(piece) - len(finder.rest)
             if finder.matched:
                 return True
-        self._say(finder.flush(), kind)
+        send(finder.flush())
         return False
 
     def _value(self, send: Callable[[str], None] | None = None) -> _Reading[str]:
@@ -272,6 +325,21 @@ class ReplyParser:
 
 def _in_name(character: str) -> bool:
     return character.isalnum() or character in "_-."
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    """A value from between tags: the JSON that it spells, unless it can only be meant as a string."""
+    spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+    try:
+        kind = _TYPE_NAMES.get(type(json.loads(spelled, parse_constant=int)))  # which refuses NaN
+    except (ValueError, RecursionError):
+        return _quoted(text)
+    fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
+    return spelled if fits else _quoted(text)
 
 
 def _string(value: str) -> str | None:

@@ -22,10 +22,15 @@ from jinja2.visitor import NodeTransformer
 from pronk.errors import OptionError
 
 MAX_TEMPLATE_CHARACTERS = 200_000
+_MAX_NODES = 20_000
+_MAX_VARIABLES = 1_000  # Jinja's compiler copies them all for each branch
 _MAX_INTEGER_BITS = 4096
-# Filters and methods whose result can be as large as the product of their operands.
-_MULTIPLYING = {"center", "ljust", "rjust", "zfill", "expandtabs", "translate", "to_bytes"}
-_MULTIPLYING |= {"batch", "slice", "round", "wordwrap", "urlize"}
+_MAX_DATE_PATTERN = 200
+# Filters and methods whose result can be as large as the product of their operands, or whose time can.
+_MULTIPLYING = {"center", "ljust", "rjust", "zfill", "expandtabs", "translate", "batch", "slice", "round"}
+_SEARCHING = {"strip", "lstrip", "rstrip", "trim", "rfind", "rindex", "rsplit", "rpartition"}
+# What no chat template needs, and whose time is hard to foresee.
+_LEFT_OUT = {"encode", "to_bytes", "from_bytes", "urlize", "wordwrap"}
 
 
 class _Budget:
@@ -41,7 +46,7 @@ class _Budget:
 
     def weigh(self, value: Any, remember: bool = False) -> int:
         """About the length of a value as text. A list that holds one string twice weighs twice as much."""
-        if isinstance(value, str | bytes):
+        if isinstance(value, str):
             return len(value) + 1
         if not isinstance(value, list | tuple | dict | set | MappingView):
             return value.bit_length() // 4 + 1 if isinstance(value, int) else 1
@@ -64,7 +69,9 @@ class _Budget:
 
     def made(self, value: Any) -> Any:
         self.tick()
-        self._allocation -= len(value) if isinstance(value, str | bytes | list | tuple) else 0
+        if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+            raise jinja2.TemplateError("it computes too large a number")
+        self._allocation -= len(value) if isinstance(value, str | list | tuple) else 0
         self.allow(self.weigh(value))
         return value
 
@@ -79,7 +86,9 @@ class _Budget:
             yield item
 
     def foresee(self, name: str, subject: Any, arguments: list[Any]) -> None:
-        """Refuse beforehand what could exhaust memory in a single step."""
+        """Refuse beforehand what could exhaust memory or time in a single step."""
+        if name in _SEARCHING and arguments and self.weigh(subject) * self.weigh(arguments) > 100 * self._largest:
+            raise jinja2.TemplateError("it takes too long")
         if name not in _MULTIPLYING and name not in ("replace", "join", "indent", "format", "format_map"):
             return
         largest = max((abs(each) if isinstance(each, int) else self.weigh(each) for each in arguments), default=1)
@@ -87,7 +96,7 @@ class _Budget:
             self.allow(len(subject) * largest + self.weigh(subject))
         elif name == "replace":
             text, old, new = str(subject), *map(str, arguments[:2])
-            self.allow((len(text) + 1 if isinstance(subject, bytes) else text.count(old)) * len(new))
+            self.allow(text.count(old) * len(new))
         elif name == "indent":
             self.allow(len(str(subject).splitlines()) * largest + largest)
         elif name in _MULTIPLYING:
@@ -106,24 +115,26 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return attr not in _LEFT_OUT and super().is_safe_attribute(obj, attr, value)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         budget = _budget.get()
         if isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            if bits > _MAX_INTEGER_BITS:
+            if operator == "**" and left.bit_length() * right > _MAX_INTEGER_BITS:
                 raise jinja2.TemplateError("it computes too large a number")
         elif operator == "*":
             for items, count in ((left, right), (right, left)):
                 if isinstance(items, Sized) and isinstance(count, int):
                     budget.allow(budget.weigh(items) * count)
-        elif operator == "%" and isinstance(left, str | bytes):
+        elif operator == "%" and isinstance(left, str):
             budget.foresee("format", left, [right])
         return budget.made(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
-        if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
+        if isinstance(subject := getattr(method, "__self__", None), str):
             if method.__name__ == "join" and args:
                 args = (list(args[0]), *args[1:])
                 budget.foresee("join", args[0], [subject])
@@ -153,7 +164,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Meter(NodeTransformer):
-    """Passes through the budget what Jinja has no hook for: loops, output, literals, slices and `~`."""
+    """Passes through the budget what Jinja has no hook for: loops, output, literals, slices, comparisons and `~`."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -165,16 +176,17 @@ class _Meter(NodeTransformer):
             node.nodes = [self._through("made", child) for child in node.nodes]
         is_literal = isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        return self._through("made", node) if is_literal or is_slice or isinstance(node, nodes.Concat) else node
+        is_metered = is_literal or is_slice or isinstance(node, nodes.Concat | nodes.Compare)
+        return self._through("made", node) if is_metered else node
 
     @staticmethod
     def _through(check: str, node: nodes.Node) -> nodes.Filter:
-        return nodes.Filter(node, "_budget", [nodes.Const(check)], [], None, None, lineno=node.lineno)
+        return nodes.Filter(node, f"_{check}", [], [], None, None, lineno=node.lineno)
 
 
-@jinja2.pass_context  # which also keeps Jinja from running it while compiling
-def _check(context: Context, value: Any, check: str) -> Any:
-    return getattr(_budget.get(), check)(value)
+def _check(name: str) -> Callable[[Context, Any], Any]:
+    """One of the budget's methods as a filter. Taking the context keeps Jinja from running it while compiling."""
+    return jinja2.pass_context(lambda context, value: getattr(_budget.get(), name)(value))
 
 
 class _Generation(Extension):
@@ -208,6 +220,12 @@ def _tojson(
     return "".join(pieces)
 
 
+def _strftime_now(pattern: str) -> str:
+    if len(pattern) > _MAX_DATE_PATTERN:
+        raise jinja2.TemplateError("its pattern for a date is too long")
+    return datetime.now().strftime(pattern)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -218,13 +236,12 @@ def _environment() -> _Environment:
         trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols]
     )
     filters: dict[str, Any] = {**environment.filters, "tojson": _tojson}
-    environment.filters = {name: _metered(name, function) for name, function in filters.items()} | {"_budget": _check}
+    environment.filters = {name: _metered(name, each) for name, each in filters.items() if name not in _LEFT_OUT}
+    environment.filters |= {f"_{name}": _check(name) for name in ("made", "printed", "timed")}
+    tests: dict[str, Any] = environment.tests
+    environment.tests = {name: _metered(name, test) for name, test in tests.items()}
     del environment.globals["lipsum"]
-    environment.globals.update(
-        namespace=_Namespace,
-        raise_exception=_raise_exception,
-        strftime_now=lambda pattern: datetime.now().strftime(pattern),
-    )
+    environment.globals.update(namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now)
     return environment
 
 
@@ -239,11 +256,13 @@ class Template:
         try:
             tree = environment.parse(source)
             self.variables = {node.name for node in tree.find_all(nodes.Name)}
+            if len(self.variables) > _MAX_VARIABLES or sum(1 for _ in tree.find_all(nodes.Node)) > _MAX_NODES:
+                raise ValueError(f"it has more than {_MAX_VARIABLES:,} variables or {_MAX_NODES:,} parts")
             self._template = environment.from_string(_Meter().visit(tree).set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
-            raise OptionError(f"{name}, line {error.lineno}: {error.message}", "chat_template") from None
+            raise OptionError(f"{name}, line {error.lineno}: {_one_line(error.message)}", "chat_template") from None
         except (RecursionError, SyntaxError, MemoryError, ValueError) as error:  # from Python's own compiler
-            raise OptionError(f"{name} cannot be compiled: {error}", "chat_template") from None
+            raise OptionError(f"{name} cannot be compiled: {_one_line(error)}", "chat_template") from None
 
     def render(self, variables: dict[str, Any]) -> str:
         context = copy_context()
@@ -251,5 +270,8 @@ class Template:
             context.run(_budget.set, _Budget(variables))
             return context.run(self._template.render, variables)
         except Exception as error:  # a template can provoke any of Python's errors
-            cause = " ".join(str(error)[:500].split())
-            raise OptionError(f"{self.name} failed: {cause}", "messages") from error
+            raise OptionError(f"{self.name} failed: {_one_line(error)}", "messages") from error
+
+
+def _one_line(cause: object) -> str:
+    return " ".join(str(cause)[:500].split()) or type(cause).__name__

@@ -27,6 +27,14 @@ _CHATML = r"""{% for turn in messages %}
 {% endfor %}
 {{- "<|im_start|>assistant\n" if add_generation_prompt else "" }}"""
 
+_GEMMA = r"""{{- bos_token -}}
+{% for turn in messages %}
+  {{- raise_exception("Gemma has no system role") if turn.role == "system" -}}
+  {{- "<start_of_turn>" + ("model" if turn.role == "assistant" else turn.role) + "\n" -}}
+  {{- turn.content.strip() + "<end_of_turn>\n" -}}
+{% endfor %}
+{{- "<start_of_turn>model\n" if add_generation_prompt }}"""
+
 _ALPACA = r"""{% if system and not instruction %}
   {{- system -}}
 {% else %}
@@ -48,6 +56,7 @@ _ALPACA = r"""{% if system and not instruction %}
 BUILT_IN = {
     "llama2": BuiltIn(_SYSTEM + _LLAMA2),
     "chatml": BuiltIn(_CHATML, ("<|im_end|>",)),
+    "gemma": BuiltIn(_GEMMA, ("<end_of_turn>",)),
     "alpaca": BuiltIn(_SYSTEM + _ALPACA, ("### Instruction:",)),
     "alpaca-input": BuiltIn(_SYSTEM + "{% set instruction = system %}\n" + _ALPACA, ("### Instruction:",)),
 }

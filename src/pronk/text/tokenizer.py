@@ -1,7 +1,9 @@
 """Text to token ids and back, whatever file the vocabulary came from."""
 
 import codecs
+import operator
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from math import inf
@@ -134,7 +136,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Special tokens are left out unless `special` is set."""
-        tokens = list(ids)
+        try:
+            tokens = list(map(operator.index, ids))
+        except TypeError:
+            raise OptionError(f"ids must be a list of token ids, not {reprlib.repr(ids)}", "ids") from None
         for token in (min(tokens), max(tokens)) if tokens else ():
             self._checked(token)
         pieces = list(map(self._bytes_of, tokens))
@@ -173,8 +178,8 @@ class Tokenizer:
         return self._bytes_of(token).removeprefix(b" " if may_hold else b"")
 
     def _checked(self, token: int) -> int:
-        if not 0 <= token < self.vocab_size:
-            raise OptionError(f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})")
+        if not hasattr(token, "__index__") or not 0 <= token < self.vocab_size:
+            raise OptionError(f"token id {reprlib.repr(token)} is outside the vocabulary (0 to {self.vocab_size - 1})")
         return token
 
 

@@ -1,16 +1,15 @@
-"""How each family of models writes a tool call, and a grammar that forces one."""
+"""How each family of models writes a tool call, and how its template must be shown calls and results."""
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pronk.errors import OptionError
-from pronk.text.messages import Message, Tool, read_tools
-from pronk.text.tokenizer import Tokenizer
+from pronk.text.messages import Message, Tool
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
+PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>"
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class ToolSyntax:
     bare: bool = False  # a reply may start with the object, without the opening
     name_end: str = ""  # the name stands before this marker, and only the arguments are JSON
     id_opening: str = ""  # an id stands between this marker and `name_end`
+    tagged: bool = False  # the name and each argument may stand in tags instead, where text has no quotes
     short_ids: bool = False  # the template wants ids of nine letters and digits
     parallel: bool = True
 
@@ -38,17 +38,21 @@ LLAMA3 = ToolSyntax("<|python_tag|>", arguments_key="parameters", bare=True, par
 MISTRAL_LIST = ToolSyntax("[TOOL_CALLS]", listed=True, short_ids=True)
 MISTRAL_IDS = ToolSyntax("[TOOL_CALLS]", name_end="[ARGS]", id_opening="[CALL_ID]", short_ids=True)
 MISTRAL = ToolSyntax("[TOOL_CALLS]", name_end="[ARGS]", short_ids=True)
-FUNCTIONARY = ToolSyntax("<function=", "</function>", name_end=">")
+FUNCTIONARY = ToolSyntax(FUNCTION_OPEN, FUNCTION_CLOSE, name_end=">")
+QWEN_CODER = replace(HERMES, tagged=True)
 
-# The first row whose signs are all in the template decides. None: arguments that are not JSON.
+# The first row whose signs are all in the template decides. None: a syntax that only looks like a later one.
 _SIGNS = (
-    (("<parameter=",), None),
+    (("<tool_call>", FUNCTION_OPEN, PARAMETER_OPEN), QWEN_CODER),
+    ((PARAMETER_OPEN,), None),
+    (("<invoke name=",), None),
+    (("<tool_calls>[",), None),
     (("<arg_key>",), None),
     (("<tool_call>",), HERMES),
     (("[TOOL_CALLS]", "[CALL_ID]"), MISTRAL_IDS),
     (("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
     (("[TOOL_CALLS]",), MISTRAL_LIST),
-    (("<function=",), FUNCTIONARY),
+    ((FUNCTION_OPEN,), FUNCTIONARY),
     (("<|start_header_id|>", '"parameters": '), LLAMA3),
 )
 
@@ -67,6 +71,17 @@ If no function is needed, just answer."""
 
 def detect_syntax(template: str) -> ToolSyntax | None:
     return next((syntax for signs, syntax in _SIGNS if all(sign in template for sign in signs)), None)
+
+
+def json_types(schema: Any) -> set[str]:
+    """The types that a schema allows. Empty if it does not plainly say."""
+    if not isinstance(schema, dict):
+        return set()
+    if "type" in schema:
+        return set(map(str, schema["type"] if isinstance(schema["type"], list) else [schema["type"]]))
+    branches = schema.get("anyOf") or schema.get("oneOf")
+    types = list(map(json_types, branches)) if isinstance(branches, list) else []
+    return set().union(*types) if all(types) else set()
 
 
 def describe_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
@@ -128,62 +143,3 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
         {**m, "tool_calls": [shortened(call, "id") for call in m["tool_calls"]]} if "tool_calls" in m else m
         for m in messages
     ]
-
-
-def call_grammar(
-    syntax: ToolSyntax,
-    tokenizer: Tokenizer,
-    tools: Sequence[Mapping[str, Any]],
-    *,
-    name: str | None = None,
-    parallel: bool = False,
-    thinking: bool = False,
-) -> str:
-    """A Lark grammar for a reply that calls a tool, or the tool `name`, with arguments that fit its schema.
-
-    `parallel` allows several calls. `thinking` says that the prompt has opened a think tag, which must close first.
-    """
-    functions = [tool["function"] for tool in read_tools(tools) if name in (None, tool["function"]["name"])]
-    if not functions:
-        lack = "there are no tools" if name is None else f"no tool is named {name!r}"
-        raise OptionError(f"tool_choice requires a call, but {lack}", "tool_choice")
-
-    def text(literal: str) -> str:
-        return json.dumps(literal, ensure_ascii=False) if literal else ""
-
-    def marker(spelling: str) -> str:
-        token = tokenizer.specials.ids.get(spelling)
-        return text(spelling) if token is None else f"<[{token}]>"
-
-    rules = {"call": " | ".join(f"call_{index}" for index in range(len(functions)))}
-    for index, function in enumerate(functions):
-        if syntax.name_end:
-            identity = f"{marker(syntax.id_opening)} /[a-zA-Z0-9]{{9}}/" if syntax.id_opening else ""
-            rules[f"call_{index}"] = f"{text(function['name'])} {identity} {marker(syntax.name_end)} arguments_{index}"
-        else:
-            head = f'{{"name": {text(function["name"])}, "{syntax.arguments_key}": '
-            rules[f"call_{index}"] = f'{text(head)} arguments_{index} "}}"'
-        rules[f"arguments_{index}"] = f"%json {json.dumps(_arguments_schema(function))}"
-
-    several, padding = parallel and syntax.parallel, text(syntax.padding)
-    if syntax.listed:
-        more = '(", " call)*' if several else ""
-        calls = f'{marker(syntax.opening)} " "? "[" call {more} "]"'
-    else:
-        opening = "" if syntax.bare else marker(syntax.opening)
-        rules["block"] = f"{opening} {padding} call {padding} {marker(syntax.closing)}"
-        calls = f"block ({padding} block)*" if several else "block"
-    if thinking:
-        calls = rf"thoughts /\n{{0,2}}/ {calls}"
-        if THINK_CLOSE in tokenizer.specials.ids:
-            rules["thoughts"] = f"/(?s:.*)/ {marker(THINK_CLOSE)}"
-        else:
-            rules["thoughts[lazy]"] = f"/(?s:.*)/ {text(THINK_CLOSE)}"
-    return "".join(f"{rule}: {body}\n" for rule, body in {"start": calls, **rules}.items())
-
-
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = function.get("parameters") or {"additionalProperties": False}
-    # One fixed spacing, that of the templates' `tojson`: given the choice, a model can write white space for ever.
-    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return {"type": "object", **schema, "x-guidance": spacing}

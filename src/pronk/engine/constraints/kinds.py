@@ -1,6 +1,7 @@
 """What a user can ask the output to obey. Each kind is plain data that can state itself as a Lark grammar."""
 
 import json
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -74,7 +75,7 @@ class JsonSchema(Constraint):
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         """Read a schema from a JSON file."""
-        return cls(_read(Path(path)))
+        return cls(_read(path))
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -103,8 +104,8 @@ class Grammar(Constraint):
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         """Read a grammar whose syntax is told by its suffix (.lark, .gbnf, .y) or, failing that, by its content."""
-        text = _read(path := Path(path))
-        if syntax := _SUFFIXES.get(path.suffix.lower()):
+        text = _read(path)
+        if syntax := _SUFFIXES.get(Path(path).suffix.lower()):
             return cls(text, syntax)
         if re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text):
             return cls(text, "gbnf")
@@ -120,9 +121,11 @@ class Grammar(Constraint):
         return gbnf.to_lark(self.text) if self.syntax == "gbnf" else yacc.to_lark(self.text)
 
 
-def _read(path: Path) -> str:
+def _read(path: str | Path) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise refusal(f"{path!r:.60} is not a path")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise refusal(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
