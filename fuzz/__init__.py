@@ -12,6 +12,7 @@ Each module here is one target. It defines:
 import pkgutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from pronk.errors import Error
 
@@ -20,7 +21,8 @@ TARGETS = [module.name for module in pkgutil.iter_modules(__path__) if not modul
 
 def attempt(target, data):
     """The error by which pronk refused the input, or None if it was accepted."""
-    with tempfile.TemporaryDirectory(prefix="pronk-fuzz-") as folder:
+    offline = patch("pronk.formats.hub.fetch", side_effect=Error("offline"))  # a mutated path may look like a hub id
+    with offline, tempfile.TemporaryDirectory(prefix="pronk-fuzz-") as folder:
         try:
             target.run(data, Path(folder))
         except Error as error:

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import resource
 import signal
 import sys
@@ -39,6 +40,7 @@ def main():
     corpus, findings = (args.out / args.target / name for name in ("corpus", "findings"))
     for folder in (corpus, findings):
         folder.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("PRONK_CACHE", str(args.out / "kernels"))  # keeps odd ones out of the usual cache
     earlier = {path: path.stat().st_mtime for path in findings.iterdir()}
     with tempfile.TemporaryDirectory() as scratch:  # libFuzzer ends its process, with no cleaning up
         child = multiprocessing.Process(target=fuzz, args=(args.target, args.seconds, corpus, findings, scratch))
