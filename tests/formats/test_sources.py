@@ -1,7 +1,12 @@
 import pytest
 
+import pronk
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.formats.adapter_files import locate_adapter
+from pronk.formats.imatrix import read_imatrix
+from pronk.formats.json_file import MAX_JSON_BYTES, read_object
 from pronk.formats.sources import identify, locate, parse_hub_id
+from pronk.formats.text_file import read_text
 
 
 def test_a_local_path_wins_over_a_hub_id(tmp_path, monkeypatch):
@@ -18,6 +23,27 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(tmp_path, monkeypatch, source)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ModelFileError, match="no such file or folder"):
         locate(source)
+
+
+@pytest.mark.parametrize("name", ["~models/m.gguf", "x" * 300, "a\0b", "\ud800"])
+@pytest.mark.parametrize("read", [pronk.load, locate_adapter, read_imatrix, read_object, read_text])
+def test_an_impossible_path_is_a_users_error(read, name):
+    with pytest.raises(pronk.Error):
+        read(name)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "calibration.txt").write_text("text")
+    assert read_text("~/calibration.txt") == "text"
+
+
+def test_a_huge_json_file_is_refused_unread(tmp_path):
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate(MAX_JSON_BYTES + 1)
+    with pytest.raises(ModelFileError, match="more than the 100,000,000 bytes"):
+        read_object(tmp_path / "config.json")
 
 
 def test_a_folder_of_ggufs(tmp_path):

@@ -90,7 +90,7 @@ def test_sampling_and_end_tokens_come_from_the_files_and_survive_conversion(tmp_
     folder = copy_of("llama", tmp_path)
     sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.0, "repetition_penalty": 1.1}
     assert open_checkpoint(folder).sampling == {}
-    text = json.dumps({**sampling, "do_sample": True, "eos_token_id": [0, 7, 8, 9, 50256]}, indent=1)
+    text = json.dumps({**sampling, "do_sample": True, "eos_token_id": [0, 7.0, 8, 9, 50256, -1]}, indent=1)
     (folder / "generation_config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     for source in (folder, converted(folder, tmp_path / "m.gguf")):
         assert (open_checkpoint(source).sampling, open_checkpoint(source).end_ids) == (sampling, {0, 2, 7, 8, 9})
@@ -126,6 +126,11 @@ def test_a_few_added_tokens_may_have_no_row_as_in_code_llama(tmp_path):
         model.generate("<infill3>")
 
 
+def test_a_context_beyond_what_kernels_can_count_is_cut(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 1e29, "original_max_position_embeddings": 32}
+    assert open_checkpoint(copy_of("llama", tmp_path, rope_parameters=scaling)).decoder.context == 1 << 24
+
+
 def test_modules_are_named_as_in_the_checkpoint_whatever_the_source(tmp_path):
     for name in ("phi3", "mixtral"):
         path = tiny_model(name).path
@@ -142,6 +147,8 @@ def test_modules_are_named_as_in_the_checkpoint_whatever_the_source(tmp_path):
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported, only gemma2"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("llama", {"rope_parameters": {"factor": 2}}, "no rope_type"),
+        ("llama", {"eos_token_id": ["</s>"]}, "'</s>', which is not a token id"),
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
         ("llama", {"partial_rotary_factor": 0.5}, "part of each head"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),

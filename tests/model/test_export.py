@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 from pronk.backends.reference.forward import forward
+from pronk.cli import main
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
@@ -94,6 +95,13 @@ def test_no_input_is_overwritten(tmp_path):
             converted(source, output)
     with pytest.raises(ModelFileError, match="cannot write"):
         converted(folder, tmp_path / "absent" / "m.gguf")
+
+
+@pytest.mark.parametrize(("to", "cause"), [("gguf", "m: cannot write it"), ("onnx", "--calibration applies only")])
+def test_convert_reports_a_mistake_before_it_calibrates(tmp_path, capsys, to, cause):
+    arguments = [tiny_model("llama").path, tmp_path / "absent" / "m", "--to", to, "--quantize", "q4_0"]
+    assert main(["convert", *map(str, arguments), "--calibration", "never-read.txt"]) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_an_adapter_is_not_overwritten(tmp_path):

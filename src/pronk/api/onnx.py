@@ -12,6 +12,7 @@ from pronk.api.runners import settings_from
 from pronk.backends.onnx.facts import Facts, read_facts
 from pronk.backends.onnx.layout import Layout, find_layout, holds_onnx
 from pronk.errors import OptionError, UnsupportedError
+from pronk.formats.paths import local_path
 from pronk.formats.sources import folder_name, parse_hub_id
 from pronk.jit.cores import usable_cores
 from pronk.model.checkpoint import Checkpoint, check_tokenizer, open_tokenizer
@@ -122,7 +123,7 @@ def export_onnx(
     _require("onnx")
     from pronk.backends.onnx.export import write_onnx
 
-    write_onnx(checkpoint, decoder, Path(out).expanduser(), _FORMATS[weights], split, progress)
+    write_onnx(checkpoint, decoder, local_path(out), _FORMATS[weights], split, progress)
 
 
 def _require(*modules: str) -> None:

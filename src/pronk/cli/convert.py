@@ -28,27 +28,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pronk.api.progress import slow_progress
-    from pronk.api.weights import prepare_decoder
-    from pronk.model.checkpoint import open_checkpoint
-
     options = flags.load_options(args)
     check_options(options)
-    if args.to != "gguf":
-        weights = _ONNX_WEIGHTS.get((options.pop("quantize", None) or "f32").lower())
-        if not weights or options.get("topology"):
-            raise OptionError("ONNX weights are all f32, f16, q8_0 or q4_0; choose one with --quantize")
-    checkpoint = open_checkpoint(args.model, revision=args.revision, tokenizer=args.tokenizer)
+    if args.to == "gguf":
+        _to_gguf(args.model, args.out, options)
+    else:
+        _to_onnx(args.model, args.out, options, split=args.to == "onnx-split")
+    print(f"wrote {args.out}", file=sys.stderr)
+
+
+def _to_gguf(source: str, out: Path, options: WeightOptions) -> None:
+    from pronk.api.progress import slow_progress
+    from pronk.api.weights import checkpoint_of, prepare_decoder
+    from pronk.model.export import check_destination, write_gguf
+
+    checkpoint = checkpoint_of(source, options)
+    check_destination(checkpoint, out)  # a wrong one should not have to wait for the calibration
     decoder = prepare_decoder(checkpoint, options, None)
     with slow_progress("Writing", None) as report:
-        if args.to == "gguf":
-            from pronk.model.export import write_gguf
+        ignored = write_gguf(checkpoint, decoder, out, progress=report, mix=options.get("quantize"))
+    for setting in ignored:
+        print(f"note: llama.cpp ignores {setting}, which pronk stores and applies", file=sys.stderr)
 
-            for setting in write_gguf(checkpoint, decoder, args.out, progress=report, mix=args.quantize):
-                print(f"note: llama.cpp ignores {setting}, which pronk stores and applies", file=sys.stderr)
-        else:
-            from pronk.api.onnx import export_onnx
 
-            assert weights
-            export_onnx(checkpoint, decoder, args.out, split=args.to == "onnx-split", weights=weights, progress=report)
-    print(f"wrote {args.out}", file=sys.stderr)
+def _to_onnx(source: str, out: Path, options: WeightOptions, split: bool) -> None:
+    from pronk.api.onnx import export_onnx
+    from pronk.api.progress import slow_progress
+    from pronk.api.weights import change_weights, checkpoint_of
+
+    if not (weights := _ONNX_WEIGHTS.get((options.get("quantize") or "f32").lower())):
+        raise OptionError("ONNX weights are all f32, f16, q8_0 or q4_0; choose one with --quantize")
+    for name in ("topology", "imatrix", "calibration"):
+        if options.get(name):
+            raise OptionError(f"--{name} applies only to GGUF; ONNX weights are chosen by --quantize alone")
+    checkpoint = checkpoint_of(source, options)
+    decoder = change_weights(checkpoint, options, None)
+    with slow_progress("Writing", None) as report:
+        export_onnx(checkpoint, decoder, out, split=split, weights=weights, progress=report)

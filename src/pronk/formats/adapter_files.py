@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from pronk.errors import ModelFileError, UnsupportedError
 from pronk.formats import hub
+from pronk.formats.paths import existing_path
 from pronk.formats.sources import parse_hub_id
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -16,7 +17,7 @@ def locate_adapter(source: str | Path) -> Path:
         repo, selector = hub_id
         folder, chosen = hub.fetch(repo, lambda files: _choose(str(source), files, selector or ""))
     else:
-        folder = _existing(source)
+        folder = existing_path(source)
         if not folder.is_dir():
             return folder.parent if folder.name in (PEFT_CONFIG, PEFT_WEIGHTS) else _unless_pickled(folder)
         chosen = _choose(str(folder), sorted(path.name for path in folder.glob("*")), "")
@@ -27,19 +28,10 @@ def locate_adapter(source: str | Path) -> Path:
 def locate_folder(source: str | Path, wanted: Callable[[str], object]) -> Path:
     """A local folder, or that of a hub repository once its `wanted` files are downloaded."""
     if not (hub_id := parse_hub_id(source)):
-        path = _existing(source)
+        path = existing_path(source)
         return path if path.is_dir() else path.parent
     folder, _ = hub.fetch(hub_id[0], lambda files: [name for name in files if wanted(name)])
     return folder / (hub_id[1] or "")
-
-
-def _existing(source: str | Path) -> Path:
-    path = Path(source).expanduser()
-    try:
-        path.stat()
-    except (OSError, ValueError) as error:
-        raise ModelFileError(f"{path}: {getattr(error, 'strerror', error)}") from None
-    return path
 
 
 def _choose(where: str, files: list[str], selector: str) -> list[str]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from pronk.formats.gguf import MAGIC, read_gguf
 from pronk.formats.mapping import MappedFile
+from pronk.formats.paths import local_path
 
 _SUMS = ".in_sum2"
 _MAX_ENTRIES = 1 << 20
@@ -18,9 +19,9 @@ def read_imatrix(path: str | Path) -> dict[str, NDArray[np.float32]]:
 
     Only the ratios within one matrix matter, so the counts that would turn the sums into means are not read.
     """
-    file = MappedFile(Path(path))
+    file = MappedFile(local_path(path))
     if file.data[: len(MAGIC)] == MAGIC:
-        tensors = read_gguf(path).tensors
+        tensors = read_gguf(file.path).tensors
         entries = {name.removesuffix(_SUMS): tensors[name].to_floats().ravel() for name in tensors if _SUMS in name}
     else:
         # The first name's length follows a 32-bit count. A 64-bit count has zeros there.

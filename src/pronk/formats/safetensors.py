@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pronk.errors import ModelFileError, UnsupportedError
-from pronk.formats.json_file import parse_object, read_object
+from pronk.formats.json_file import MAX_JSON_BYTES, parse_object, read_object
 from pronk.formats.mapping import MappedFile
 from pronk.quant.formats import BF16, F16, F32
 from pronk.quant.tensor import Tensor
 
 _FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def read_safetensors(path: str | Path) -> dict[str, Tensor]:
@@ -41,7 +40,7 @@ def _is_file_name(name: object) -> bool:
 
 def _read_file(file: MappedFile) -> dict[str, Tensor]:
     length = int.from_bytes(file.data[:8], "little")
-    if length > _MAX_HEADER_BYTES:
+    if length > MAX_JSON_BYTES:
         raise file.error("not a safetensors file")
     start = 8 + length
     file.require(start, "the header")

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pronk.formats.output import whole_or_nothing
+
 
 def write_safetensors(path: Path, tensors: Mapping[str, NDArray[np.float32]]) -> None:
     """An earlier file stays whole until the new one is."""
@@ -15,7 +17,5 @@ def write_safetensors(path: Path, tensors: Mapping[str, NDArray[np.float32]]) ->
         header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [end, end := end + 4 * values.size]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
+    with whole_or_nothing(path) as partial, partial.open("wb") as file:
         file.writelines([len(text).to_bytes(8, "little"), text, *(v.astype("<f4").tobytes() for v in tensors.values())])
-    partial.replace(path)

@@ -8,6 +8,7 @@ from typing import Literal
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
 from pronk.formats import gguf, hub
 from pronk.formats.llama2c import is_llama2c
+from pronk.formats.paths import existing_path, local_path
 
 Kind = Literal["llama2c", "gguf", "safetensors"]
 
@@ -25,7 +26,7 @@ _SETTINGS = (
 def parse_hub_id(source: str | Path) -> tuple[str, str | None] | None:
     """The repository and whatever follows its colon; None if `source` is a local path, which always wins."""
     match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    return (match[1], match[2]) if match and not _exists(Path(source)) else None
+    return (match[1], match[2]) if match and not local_path(source).exists() else None
 
 
 def locate(source: str | Path, *, revision: str | None = None, weights: bool = True) -> Path:
@@ -38,9 +39,7 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
         raise OptionError(f"a revision applies only to a hub id, which {source} is not", "revision")
     if not source or not isinstance(source, str | PathLike):
         raise OptionError(f"a model is a file, a folder or a hub id, not {source!r}")
-    path = Path(source).expanduser()
-    if not _exists(path):
-        raise ModelFileError(f"{path}: no such file or folder")
+    path = existing_path(source)
     if path.name in ("config.json", "model.safetensors.index.json"):
         return path.parent
     if not path.is_dir():
@@ -77,13 +76,6 @@ def weights_file(path: Path) -> Path:
         return path
     whole = (path if path.is_dir() else path.parent) / "model.safetensors"
     return whole if whole.exists() else whole.with_name("model.safetensors.index.json")
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError as error:
-        raise ModelFileError(f"{path}: {error.strerror}") from None
 
 
 def _choose(where: str, files: list[str], selector: str | None, weights: bool) -> list[str]:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pronk.errors import OptionError
+from pronk.formats.paths import local_path
 
 _MOST_CHARACTERS = 1 << 28
 
@@ -13,7 +14,8 @@ def read_text(path: str | Path) -> str:
     """UTF-8, with or without a byte-order mark and with any line ends. "-" is standard input."""
     name = "standard input" if path == "-" else path
     try:
-        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else Path(path).open("rb"), encoding="utf-8-sig") as file:
+        stream = sys.stdin.buffer if path == "-" else local_path(path).open("rb")
+        with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
             text = file.read(_MOST_CHARACTERS + 1)
     except OSError as error:
         raise OptionError(f"{name}: {error.strerror}") from None

@@ -28,6 +28,7 @@ from pronk.quant.tensor import Tensor
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 1024
+MAX_CONTEXT = 1 << 24  # a file that claims more gets this
 
 # Fields of `Config` that both formats state directly.
 _SIZES = {

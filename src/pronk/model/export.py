@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,8 +13,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from pronk.errors import Error, ModelFileError, OptionError, UnsupportedError
+from pronk.errors import Error, OptionError, UnsupportedError
 from pronk.formats.gguf import MAGIC, SPLIT_NAME, read_gguf
+from pronk.formats.output import whole_or_nothing, writing
 from pronk.model import config as configs
 from pronk.model import generation
 from pronk.model.architectures import QKV, SMOLLM3, Architecture
@@ -60,6 +60,7 @@ def write_gguf(
     ignores. The file appears whole or not at all.
     """
     path, architecture, config = Path(path), checkpoint.architecture, checkpoint.config
+    check_destination(checkpoint, path)
     _refuse_what_gguf_cannot_hold(checkpoint, decoder)
     settings, rope_tensors = configs.to_gguf(architecture, config)
     entries = {name: _Entry(tensor.shape, [tensor]) for name, tensor in rope_tensors.items()}
@@ -69,22 +70,20 @@ def write_gguf(
     if mix:
         metadata["general.file_type"] = find_mix(mix).file_type
     metadata |= generation.to_gguf(checkpoint.sampling, checkpoint.end_ids, tokenizer)
-    try:
-        _check_destination(checkpoint, path)
-        partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-        try:
-            _write(partial, architecture, metadata, entries, progress)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ModelFileError(f"{path}: cannot write it: {error.strerror}") from None
+    with whole_or_nothing(path) as partial:
+        _write(partial, architecture, metadata, entries, progress)
     return list(_ignored_by_llama_cpp(architecture, config))
 
 
-def _check_destination(checkpoint: Checkpoint, path: Path) -> None:
-    if not path.exists():
-        return
+def check_destination(checkpoint: Checkpoint, path: Path) -> None:
+    """Only a GGUF model that is not an input may be replaced."""
+    with writing(path):
+        path.parent.stat()
+        if path.exists():
+            _check_replaceable(checkpoint, path)
+
+
+def _check_replaceable(checkpoint: Checkpoint, path: Path) -> None:
     inputs = [checkpoint.path, Path(checkpoint.tokenizer_source or checkpoint.path)]
     if split := SPLIT_NAME.fullmatch(checkpoint.path.name):
         siblings = checkpoint.path.parent.iterdir()

@@ -1,6 +1,8 @@
 """What a model's files say about generating from it: sampling defaults, and the tokens that end a reply."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ _SAMPLING: dict[Key, Any] = {
 _EOS = Key("eos_token_id", "tokenizer.ggml.eos_token_id")
 _SPARE_END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 _END_LIST = "tokenizer.ggml.eos_token_ids"
+_END_KEYS: tuple[Key | str, ...] = (_EOS, _END_LIST, *_SPARE_END_KEYS)
 
 
 def read_sampling(settings: Settings) -> dict[str, Any]:
@@ -30,9 +33,14 @@ def read_sampling(settings: Settings) -> dict[str, Any]:
 
 def read_end_ids(sources: Iterable[Settings], vocab_size: int) -> frozenset[int]:
     """Some real configs hold ids outside the vocabulary, such as StarCoder2's default and -1 for "none"."""
-    values = [settings.raw(key) for settings in sources for key in (_EOS, _END_LIST, *_SPARE_END_KEYS)]
-    ids = (each for value in values for each in (value if isinstance(value, list) else [value]))
-    return frozenset(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)
+    ids = set()
+    for settings, key in product(sources, _END_KEYS):
+        for value in values if isinstance(values := settings.raw(key), list) else [values]:
+            if type(value) in (int, float) and value % 1 == 0:
+                ids.add(int(value))
+            elif value is not None:
+                raise settings.invalid(f"{settings.name(key)} holds {reprlib.repr(value)}, which is not a token id")
+    return frozenset(each for each in ids if 0 <= each < vocab_size)
 
 
 def to_gguf(sampling: Mapping[str, Any], end_ids: frozenset[int], tokenizer: Mapping[str, Any]) -> dict[str, Any]:

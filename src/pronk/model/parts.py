@@ -141,14 +141,14 @@ Whole = TypeVar("Whole")
 
 def find(whole: object, kind: type[Part]) -> Iterator[Part]:
     """Every `kind` inside `whole`, in the order of the fields. A tied tensor comes once per use."""
-    if isinstance(whole, kind):
-        yield whole
-    elif isinstance(whole, tuple):
-        for part in whole:
-            yield from find(part, kind)
-    elif _has_parts(whole):
-        for value in vars(whole).values():
-            yield from find(value, kind)
+    stack = [whole]  # not recursion, which is slow over the tens of thousands of parts in a mixture
+    while stack:
+        if isinstance(node := stack.pop(), kind):
+            yield node
+        elif isinstance(node, tuple):
+            stack += reversed(node)
+        elif _has_parts(node):
+            stack += reversed(vars(node).values())
 
 
 def rewrite(whole: Whole, kind: type[Part], change: Callable[[Part], Part]) -> Whole:
@@ -165,4 +165,4 @@ def rewrite(whole: Whole, kind: type[Part], change: Callable[[Part], Part]) -> W
 
 
 def _has_parts(value: object) -> bool:
-    return is_dataclass(value) and not isinstance(value, Tensor | Rope | Heads)
+    return is_dataclass(value) and not isinstance(value, (Tensor, Rope, Heads))

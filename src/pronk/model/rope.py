@@ -62,9 +62,11 @@ class RopeConfig:
 def from_hugging_face(settings: Settings, head_size: int, context: int) -> RopeConfig:
     """`settings` holds one flat set of RoPE parameters."""
     rope = _plain(settings, int(head_size * settings.positive("partial_rotary_factor", float, 1.0)), head_size)
-    kind = settings.get(_TYPE, str) or settings.get("type", str) or "default"
+    kind = settings.get(_TYPE, str) or settings.get("type", str)
+    if not kind and (settings.raw(_LONG) or settings.raw(_FACTOR) not in (None, 1)):
+        raise settings.invalid("RoPE is given a factor, but no rope_type to say how it applies")
     original = settings.positive(_ORIGINAL, int, context)
-    if kind == "default":
+    if not kind or kind == "default":
         return rope
     if kind == "linear":
         return replace(rope, factor=settings.positive(_FACTOR, float))

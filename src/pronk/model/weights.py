@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pronk.errors import ModelFileError, UnsupportedError
 from pronk.model.architectures import FEED_FORWARD, QKV, Architecture
-from pronk.model.config import Config
+from pronk.model.config import MAX_CONTEXT, Config
 from pronk.model.parts import Attention, Decoder, FeedForward, Heads, Layer, Linear, Mixture, Norm
 from pronk.quant.tensor import Tensor
 
@@ -59,7 +59,7 @@ class _Assembler:
             final_norm=self._norm("output_norm", None, config.width),
             head=head,
             # Qwen's instructions for YaRN add the factor and leave the stated context as it was.
-            context=max(config.context, int((rope.original_context or 0) * rope.factor)),
+            context=min(max(config.context, int((rope.original_context or 0) * rope.factor)), MAX_CONTEXT),
             embedding_scale=config.width**0.5 if self.architecture.scales_embedding else 1.0,
             logit_softcap=config.logit_softcap,
             short_context=rope.original_context if rope.long_divisors else None,

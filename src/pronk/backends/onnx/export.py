@@ -1,7 +1,5 @@
 """Write the decoder as ONNX: one graph with Optimum's interface, or a graph for each part with llama.onnx's."""
 
-import secrets
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,8 @@ from pronk.backends.onnx import layout
 from pronk.backends.onnx.companions import write_companions
 from pronk.backends.onnx.graph import GraphBuilder, element_type
 from pronk.backends.onnx.ops import HIDDEN_SCORE, GraphOps, Value
-from pronk.errors import ModelFileError, OptionError
+from pronk.errors import OptionError
+from pronk.formats.output import whole_or_nothing
 from pronk.model import decoder as steps
 from pronk.model.checkpoint import Checkpoint
 from pronk.model.parts import Decoder
@@ -37,23 +36,15 @@ def write_onnx(
         if progress:
             progress(done, total)
 
-    try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    with whole_or_nothing(folder := out.resolve()) as unfinished:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise OptionError(f"{out} exists and is not an empty folder, so it is not replaced")
-        folder = out.resolve()
-        unfinished = folder.with_name(f".{secrets.token_hex(8)}.partial")
         unfinished.mkdir(parents=True)
-        try:
-            write_companions(checkpoint, unfinished)
-            for name, graph in graphs.items():
-                graph.write(unfinished / name, advance)
-            if folder.exists():
-                folder.rmdir()
-            unfinished.rename(folder)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-    except OSError as error:
-        raise ModelFileError(f"{out}: cannot write it: {error.strerror}") from None
+        write_companions(checkpoint, unfinished)
+        for name, graph in graphs.items():
+            graph.write(unfinished / name, advance)
+        if folder.exists():
+            folder.rmdir()
 
 
 def _extend_cache(

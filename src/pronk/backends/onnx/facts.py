@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pronk.backends.onnx.layout import GENAI_CONFIG, Layout, section
+from pronk.model.config import MAX_CONTEXT
 from pronk.model.generation import read_end_ids, read_sampling
 from pronk.model.settings import Settings
 
@@ -45,6 +46,7 @@ def read_facts(layout: Layout) -> Facts:
 
     rope = Settings(config.table("rope_parameters") or config.table("rope_scaling"), config.where)
     original = "original_max_position_embeddings"
+    context = size("context_length", "max_position_embeddings", "n_positions")
     search = section(genai, "search")
     bare = layout.is_split and not config.values and not generation.values
     return Facts(
@@ -53,7 +55,7 @@ def read_facts(layout: Layout) -> Facts:
         width=size("hidden_size", "n_embd"),
         head_size=size("head_size", "head_dim"),
         vocab_size=size("vocab_size"),
-        stated_context=size("context_length", "max_position_embeddings", "n_positions"),
+        stated_context=context and min(context, MAX_CONTEXT),
         short_context=(size(original) or rope.get(original, int)) if rope.raw("long_factor") else None,
         shares_buffer=bool(search.get("past_present_share_buffer", bool)),
         has_llama_onnx_defaults=bare,

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from pronk.errors import ModelFileError
 from pronk.formats import hub
 from pronk.formats.json_file import read_object
+from pronk.formats.paths import local_path
 from pronk.formats.sources import identify, locate, parse_hub_id
 from pronk.model.config import MAX_LAYERS
 from pronk.model.settings import Settings
@@ -46,7 +47,7 @@ def holds_onnx(source: str | Path, revision: str | None) -> bool:
         hub.fetch(repo, note, revision=revision)
         return bool(_graphs_under(files, selector)) if selector else _only_onnx(files)
     with suppress(OSError, TypeError, ValueError):  # opening it as another kind of model says what is wrong
-        path = Path(source).expanduser()
+        path = local_path(source)
         if path.is_dir():
             return _only_onnx(_list(path))
         with path.open("rb") as file:
@@ -59,7 +60,7 @@ def find_layout(source: str | Path, revision: str | None = None) -> Layout:
         repo, selector = hub_id
         root, chosen = hub.fetch(repo, lambda files: _choose_downloads(repo, files, selector), revision=revision)
         path = root / chosen[0] if selector == chosen[0] else (root / chosen[0]).parent
-    elif (path := locate(source, revision=revision) if revision else Path(source).expanduser()).is_dir():
+    elif (path := locate(source, revision=revision) if revision else local_path(source)).is_dir():
         path /= _graph_folder(str(path), _list(path))
     folder = path if path.is_dir() else path.parent
     if not path.is_dir() and not _is_split([path.name]) and path.name not in _PAIR:
@@ -69,7 +70,7 @@ def find_layout(source: str | Path, revision: str | None = None) -> Layout:
     else:
         names = _graph_names(str(folder), [each.name for each in folder.glob("*.onnx")])
     for name in names:
-        if not (folder / name).is_file():
+        if not local_path(folder / name).is_file():
             expected = f"{EMBED}, {LAYER.format('N')} for every layer from 0, {NORM} and {HEAD}"
             raise ModelFileError(f"{folder / name}: missing; expected {expected if _is_split(names) else 'a graph'}")
     settled = any((folder / name).exists() for name in (GENAI_CONFIG, "config.json"))

@@ -162,8 +162,8 @@ class GraphOps:
     def _refuse_adapters(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError("adapters cannot be exported to ONNX unless they are merged into the weights")
 
-    route = dispatch = expert_linear = combine = _refuse_experts
-    low_rank = running_mean = _refuse_adapters
+    running_mean = route = dispatch = expert_linear = combine = _refuse_experts
+    low_rank = _refuse_adapters
 
     def _name(self, tensor: Tensor) -> str:
         """Parts of a fused tensor have the same name, and a tied one is written once."""
