@@ -9,8 +9,10 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Lock
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pronk.backends.common.memory import reserve, resident_memory
 from pronk.backends.cpu.tile_file import TileFile
@@ -71,41 +73,57 @@ class Streamer:
                 f"streaming holds two layers at once, {least / 1e6:,.1f} MB, but the memory limit leaves "
                 f"{max(room_bytes, 0) / 1e6:,.1f}: raise it by {to_add // 10**6 + 1:,} MB or more"
             )
-        resident = choose_resident(needs, room_bytes - least)
+        self._spare_bytes, self._turn = room_bytes - least, Lock()
         self._file = TileFile(matrices, origin, team, progress)
-        self._memory = [reserve((matrix.n_bytes,), np.uint8) for matrix in resident]
-        for matrix, memory in zip(resident, self._memory, strict=True):
+        self._uses, self._needs = [[matrix for matrix, _ in use] for use in uses], needs
+        self._resident: dict[Matrix, NDArray[np.uint8]] = {}
+        for matrix in choose_resident(needs, self._spare_bytes):
+            self._resident[matrix] = memory = reserve((matrix.n_bytes,), np.uint8)
             self._file.read_into(matrix, memory.data)
             matrix.address.value = address_of(memory)
-        self._streamed = [[matrix for matrix, _ in use if matrix not in resident] for use in uses]
-        self.streamed_bytes = sum(matrix.n_bytes for need in needs for matrix in need if matrix not in resident)
         self._process = 0
+        self._ahead: dict[int, Future[Mapped]] = {}
+
+    @property
+    def streamed_bytes(self) -> int:
+        """In each step."""
+        return sum(matrix.n_bytes for need in self._needs for matrix in need if matrix not in self._resident)
+
+    def make_room(self, n_bytes: int) -> int:
+        """Stream more weights from now on, until that much is free or all are. Returns what is free."""
+        with self._turn:
+            while (free := self._spare_bytes - sum(each.n_bytes for each in self._resident)) < n_bytes:
+                if not self._resident:
+                    break
+                self._resident.popitem()
+                self._ahead = {}  # which lacks that matrix
+        return free
 
     @contextmanager
     def holding(self, stretch: int) -> Iterator[None]:
         """Bind one stretch's weights while it runs."""
-        if not self._streamed[stretch]:
-            yield
-            return
+        with self._turn:
+            mapped = self._take(stretch) if self._streamed(stretch) else {}
+            for matrix, mapping in mapped.items():
+                matrix.address.value = address_of(np.frombuffer(mapping, np.uint8))
+            try:
+                yield
+            finally:
+                for mapping in mapped.values():
+                    mapping.close()
+
+    def _streamed(self, stretch: int) -> list[Matrix]:
+        return [matrix for matrix in self._uses[stretch] if matrix not in self._resident]
+
+    def _take(self, stretch: int) -> Mapped:
+        """Its mappings. The next stretch that has any starts to be read."""
         if self._process != os.getpid():  # the first time, and after a fork
-            self._process, self._reader = os.getpid(), ThreadPoolExecutor(1, "pronk-reader")
-            self._ahead: dict[int, Future[Mapped]] = {}
-        ahead, self._ahead = self._ahead.pop(stretch, None), {}
-        mapped = ahead.result() if ahead else _map(self._file, self._streamed[stretch], self._wholly_read[stretch])
-        del ahead
-        later = [*range(stretch + 1, len(self._streamed)), *range(stretch + 1)]
-        following = next(n for n in later if self._streamed[n])
-        self._ahead[following] = self._reader.submit(
-            _map, self._file, self._streamed[following], self._wholly_read[following]
-        )
-        for matrix, mapping in mapped.items():
-            matrix.address.value = address_of(np.frombuffer(mapping, np.uint8))
-        try:
-            yield
-        finally:
-            for mapping in mapped.values():
-                mapping.close()
-
-
-def _map(file: TileFile, matrices: Sequence[Matrix], wholly_read: set[Matrix]) -> Mapped:
-    return {matrix: file.map(matrix, matrix in wholly_read) for matrix in matrices}
+            self._process, self._reader, self._ahead = os.getpid(), ThreadPoolExecutor(1, "pronk-reader"), {}
+        ahead, self._ahead = self._ahead.get(stretch), {}
+        mapped = ahead.result() if ahead else self._file.map(self._streamed(stretch), self._wholly_read[stretch])
+        self._file.check_unchanged()
+        later = [*range(stretch + 1, len(self._uses)), *range(stretch + 1)]
+        following = next(filter(self._streamed, later))
+        reading = self._reader.submit(self._file.map, self._streamed(following), self._wholly_read[following])
+        self._ahead = {following: reading}
+        return mapped
