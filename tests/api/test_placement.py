@@ -21,10 +21,13 @@ def placed(**options):
     return [(str(device), len(layers)) for device, layers in place(DECODER, Settings(), options).stages]
 
 
-def pretend(monkeypatch, memory_bytes, is_software=False):
+def pretend(monkeypatch, memory_bytes, is_software=False, shares_memory=False, probed_bytes=1 << 40):
+    card = DeviceInfo("webgpu", 0, "card", is_software, memory_bytes, (), shares_memory)
+    monkeypatch.setattr(placement, "fault_of", lambda gpu: "")
+    monkeypatch.setattr(placement, "_probe", lambda gpu, wanted_bytes: min(wanted_bytes, probed_bytes))
     monkeypatch.setattr(placement, "find_spec", bool)
     monkeypatch.setattr(placement, "_may_have_gpu", lambda: True)
-    monkeypatch.setattr(placement, "gpus", lambda name: [DeviceInfo(name, 0, "card", is_software, memory_bytes, ())])
+    monkeypatch.setattr(placement, "gpus", lambda name: [card])
 
 
 @pytest.mark.parametrize(
@@ -65,11 +68,24 @@ def test_a_topology_places_layers(tmp_path):
 def test_auto_fits_a_real_gpu_and_never_takes_a_software_one(monkeypatch):
     pretend(monkeypatch, None, is_software=True)
     assert placed() == [("cpu", 6)]
-    pretend(monkeypatch, footprint(DECODER, Settings(layers=range(4))).total_bytes(1024) / 0.85 + 1)
-    assert placed() == [("webgpu:0", 4), ("cpu", 2)]
+    four_layers = footprint(DECODER, Settings(layers=range(4))).total_bytes(1024) / 0.85 + 1
+    for said in (four_layers, None):
+        pretend(monkeypatch, said, probed_bytes=four_layers)
+        assert placed() == [("webgpu:0", 4), ("cpu", 2)]
 
 
-def test_a_gpu_that_does_not_say_its_size_gets_fewer_layers_until_they_fit(monkeypatch, caplog):
+def test_auto_takes_the_cpu_where_a_gpu_would_fail_or_break_a_limit(monkeypatch, caplog):
+    pretend(monkeypatch, 1000)
+    assert placed() == [("cpu", 6)]
+    assert "one layer needs" in caplog.text
+    pretend(monkeypatch, None, shares_memory=True)
+    assert placed() == [("webgpu:0", 6)]
+    assert place(DECODER, Settings(memory_limit=1 << 30), {}).on_cpu == [range(6)]
+    monkeypatch.setattr(placement, "available_memory", lambda: 1000)
+    assert placed() == [("cpu", 6)]
+
+
+def test_a_gpu_that_is_fuller_than_it_seemed_gets_fewer_layers_until_they_fit(monkeypatch, caplog):
     build, story = runners.stage_runner, data("stories260K/stories260K.bin")
     want = pronk.load(story, device="cpu").logits([1, 5, 9])
 

@@ -1,8 +1,9 @@
 """Which layers run on which device."""
 
+import logging
 import re
 import sys
-from contextlib import suppress
+from bisect import bisect
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from pronk.api.options import LoadOptions
 from pronk.api.quantizing import topology_of
-from pronk.backends.common.settings import Settings
+from pronk.backends.common.memory import available_memory
+from pronk.backends.common.settings import Settings, weight_bytes
 from pronk.errors import DeviceError, OptionError
 from pronk.model.parts import Decoder
 
@@ -71,7 +73,9 @@ def place(decoder: Decoder, settings: Settings, options: LoadOptions) -> Placeme
         devices = _parse_map(str(device_layers), n_layers, device)
     elif any(named):
         devices = [parse_device(each) if each else device or CPU for each in named]
-    elif (device := device or automatic_device()).back_end in GPU_BACK_ENDS:
+    elif not device:
+        return _place_automatically(decoder, settings)
+    elif device.back_end in GPU_BACK_ENDS:
         return Placement.fitted(device, _layers_that_fit(decoder, settings, device), n_layers)
     else:
         devices = [device] * n_layers
@@ -86,12 +90,40 @@ def parse_device(name: object) -> Device:
 
 
 def automatic_device() -> Device:
-    """A real GPU if the WebGPU extra is installed. CUDA is used only when it is asked for."""
-    with suppress(DeviceError):  # as after a fork
+    """A real GPU that has passed a trial, if the WebGPU extra is installed. CUDA is used only when it is asked for."""
+    try:
         for gpu in gpus("webgpu") if find_spec("wgpu") and _may_have_gpu() else ():
             if not gpu.is_software:
-                return Device("webgpu", gpu.index)
+                if not (fault := fault_of(gpu)):
+                    return Device("webgpu", gpu.index)
+                _notice(f"{fault}, so auto passes it over.")
+    except DeviceError as error:  # as after a fork
+        _notice(f"auto takes the CPU: {error}")
     return CPU
+
+
+def fault_of(gpu: "DeviceInfo") -> str:
+    """What a WebGPU adapter's trial found, if anything."""
+    from pronk.backends.webgpu import devices, trial
+
+    return trial.fault_of(devices.find_adapter(gpu.index))
+
+
+def _place_automatically(decoder: Decoder, settings: Settings) -> Placement:
+    layers = range(len(decoder.layers))
+    if (device := automatic_device()) != CPU:
+        # A GPU that uses the host's memory can neither keep to a limit nor stream.
+        is_tight = settings.memory_limit or weight_bytes(decoder, layers) > _GPU_HEADROOM * available_memory()
+        if not (is_tight and gpus("webgpu")[device.index].shares_memory):
+            try:
+                return Placement.fitted(device, _layers_that_fit(decoder, settings, device), len(layers))
+            except DeviceError as error:
+                _notice(f"auto takes the CPU: {error}")
+    return Placement([(CPU, layers)])
+
+
+def _notice(text: str) -> None:
+    logging.getLogger("pronk").warning(text)
 
 
 def _may_have_gpu() -> bool:
@@ -104,15 +136,26 @@ def _layers_that_fit(decoder: Decoder, settings: Settings, device: Device) -> in
     from pronk.backends.common.gpu.device import pick
     from pronk.backends.common.gpu.footprint import footprint
 
-    found = gpus(device.back_end)
-    if not found or (memory := pick(found, device.back_end, device.index).memory_bytes) is None:
-        return len(decoder.layers)  # loading will tell
+    found, n_layers = gpus(device.back_end), len(decoder.layers)
+    if not found or (gpu := pick(found, device.back_end, device.index)).is_software:
+        return n_layers  # loading will tell
     cache_tokens = settings.cache_tokens or min(settings.context or decoder.context, _FITTED_CACHE_TOKENS)
-    for count in range(len(decoder.layers), 0, -1):
-        needed = footprint(decoder, replace(settings, layers=range(count))).total_bytes(cache_tokens)
-        if needed <= _GPU_HEADROOM * memory:
-            return count
-    raise DeviceError(f"one layer needs {needed / 1e9:.2f} GB, but {device} has {memory / 1e9:.2f}: use device cpu")
+
+    def needed(count: int) -> int:
+        return footprint(decoder, replace(settings, layers=range(count))).total_bytes(cache_tokens * settings.n_passes)
+
+    memory = gpu.memory_bytes or _probe(gpu, int(needed(n_layers) / _GPU_HEADROOM) + 2)
+    if count := bisect(range(1, n_layers + 1), _GPU_HEADROOM * memory, key=needed):
+        return count
+    raise DeviceError(f"one layer needs {needed(1) / 1e9:.2f} GB, but {device} has {memory / 1e9:.2f}: use device cpu")
+
+
+def _probe(gpu: "DeviceInfo", wanted_bytes: int) -> int:
+    from pronk.backends.common.gpu.footprint import room_on
+    from pronk.backends.webgpu.device import WebGpuDevice
+    from pronk.backends.webgpu.devices import find_adapter
+
+    return room_on(WebGpuDevice(find_adapter(gpu.index)), wanted_bytes)
 
 
 def _parse_map(text: str, n_layers: int, device: Device | None) -> list[Device]:

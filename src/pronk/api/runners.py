@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pronk.api.budget import memory_limit_of, within_budget
 from pronk.api.options import LoadOptions, check_options
-from pronk.api.placement import Device, Placement, place
+from pronk.api.placement import CPU, Device, Placement, place
 from pronk.api.progress import slow_progress
 from pronk.backends.common.chain import ChainRunner
 from pronk.backends.common.settings import KvType, Settings
@@ -14,6 +14,7 @@ from pronk.model.parts import Decoder
 from pronk.model.runner import Runner
 
 _KV_NAMES = {"float32": "f32", "float16": "f16", "int8": "q8", "q8_0": "q8"}
+_CUDA_STEP_TOKENS = 1024  # fewer do not fill a large card; through WebGPU, a step so long could trip a watchdog
 
 
 def settings_from(options: LoadOptions, longest_context: int | None) -> Settings:
@@ -39,7 +40,7 @@ def make_runner(decoder: Decoder, settings: Settings, options: LoadOptions, prog
     while True:
         try:
             return _chain(decoder, settings, placement, progress)
-        except DeviceMemoryError:  # WebGPU does not say how much memory a card has, so only trying tells
+        except DeviceMemoryError:  # other programs may hold some of a card's memory
             gpu, layers = placement.stages[0]
             if not placement.is_fitted or len(layers) == 1:
                 raise
@@ -49,11 +50,16 @@ def make_runner(decoder: Decoder, settings: Settings, options: LoadOptions, prog
 def _chain(decoder: Decoder, settings: Settings, placement: Placement, progress: bool | None) -> Runner:
     if settings.memory_limit and len(placement.on_cpu) > 1:
         raise OptionError("under a memory_limit, the CPU's layers must be one unbroken range", "memory_limit")
-    settings = within_budget(decoder, settings, placement.on_cpu)
-    stages = {}
-    cpu_last = sorted(placement.stages, key=lambda stage: stage[1] in placement.on_cpu)  # it takes what memory is left
-    for device, layers in cpu_last:
-        stages[layers.start] = stage_runner(decoder, replace(settings, layers=layers), device, progress)
+    if all(device.back_end == "cuda" for device, _ in placement.stages):
+        settings = replace(settings, max_tokens=_CUDA_STEP_TOKENS)
+    stages = {
+        layers.start: stage_runner(decoder, replace(settings, layers=layers), device, progress)
+        for device, layers in placement.stages
+        if layers not in placement.on_cpu
+    }
+    settings = within_budget(decoder, settings, placement.on_cpu)  # the CPU takes what memory they have left
+    for layers in placement.on_cpu:
+        stages[layers.start] = stage_runner(decoder, replace(settings, layers=layers), CPU, progress)
     if placement.is_fitted and len(stages) > 1:
         gpu, layers = placement.stages[0]
         logging.getLogger("pronk").warning("%s holds %d layers; the CPU runs the rest.", gpu, len(layers))

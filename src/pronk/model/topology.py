@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pronk.errors import OptionError
+from pronk.formats.paths import local_path
 from pronk.model.mixes import find_format
 from pronk.model.parts import Linear
 from pronk.quant.formats import WeightFormat
@@ -54,7 +55,7 @@ def read_topology(path: str | Path) -> Topology:
     import yaml
 
     try:
-        with Path(path).open("rb") as file:
+        with local_path(path).open("rb") as file:
             text = file.read(_MAX_BYTES + 1)
         if len(text) > _MAX_BYTES:
             raise OptionError(f"{path}: a topology may have at most {_MAX_BYTES:,} bytes", "topology")

@@ -27,5 +27,7 @@ def test_a_split_model_agrees_with_the_whole(kind, tmp_path):
     whole = pronk.load(base, quantize="q8_0", device="cpu", **options).logits(TOKENS, **chosen)
     split = pronk.load(base, quantize="q8_0", device_layers="webgpu:1,cpu", **options)
     assert_close(split.logits(TOKENS, **chosen), whole, EIGHT_BIT)
+    for count in (1, 3):  # which have their own kernels
+        assert_close(split.logits(TOKENS[:count], **chosen), whole[:count], EIGHT_BIT)
     with pytest.raises(AssertionError):
         assert_close(pronk.load(base, quantize="q8_0", device="cpu").logits(TOKENS), whole, EIGHT_BIT)

@@ -1,21 +1,30 @@
 """The WebGPU back end on the best adapter there is, which in CI is Mesa's software one."""
 
 import sys
+import weakref
 from dataclasses import replace
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import pronk
+from pronk.api import placement
 from pronk.backends.common.gpu import device as shared
 from pronk.backends.common.gpu.runner import GpuRunner
-from pronk.backends.webgpu import devices
+from pronk.backends.common.settings import Settings
+from pronk.backends.cpu.runner import CpuRunner
+from pronk.backends.webgpu import devices, process, trial
+from pronk.backends.webgpu.device import WebGpuDevice
 from pronk.backends.webgpu.runner import WebGpuRunner
 from pronk.errors import DeviceError, DeviceMemoryError
+from pronk.model.checkpoint import open_checkpoint
+from pronk.model.quantize import quantize
 from pronk.quant.formats import Q2_K, Q4_0, Q5_1, Q6_K, Q8_0
+from tests.backends.builders import feed
 from tests.backends.common.gpu.cases import ALL_CASES, SMALL, batch_of, product, skip_if_slow
 from tests.backends.conformance import SETTINGS
-from tests.shared import data, require
+from tests.shared import data, require, smollm2
 
 _ALSO_SLOW = ("small heads", "quantized experts", "partial rope", "unnormalised experts with biases")
 
@@ -28,7 +37,6 @@ def adapter():
 
 def on(adapter, free_bytes=None, max_buffer_bytes=None, **traits):
     """Makes runners on a lesser, or a greater, adapter."""
-    from pronk.backends.webgpu.driver import WebGpuDevice
 
     def make(decoder, settings):
         device = WebGpuDevice(replace(adapter, traits=replace(adapter.traits, **traits)))
@@ -75,6 +83,25 @@ def test_stories260k_tells_its_story():
         )
 
 
+def test_smollm2_diverges_from_float32_no_more_than_on_the_cpu(adapter):
+    """The passage's end goes through the kernels for a few tokens, which round their inputs as on most hardware."""
+    checkpoint = open_checkpoint(smollm2())
+    tokens = checkpoint.load_tokenizer().encode(data("text/wiki.test.raw").read_text()[1000:2000])[:32]
+    quantized, settings = quantize(checkpoint.decoder, to="q4_0"), Settings(cache_tokens=256)
+
+    def log_probabilities(runner):
+        (logits,) = np.array(feed(runner, [tokens], [28, 4]), np.float64)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    exact = log_probabilities(CpuRunner(checkpoint.decoder, settings))
+    on_gpu, on_cpu = (
+        (np.exp(exact) * (exact - log_probabilities(kind(quantized, settings)))).sum(1).mean()
+        for kind in (on(adapter, packed_dot=True), CpuRunner)
+    )
+    print(f"KL {on_gpu:.4f}, against {on_cpu:.4f} on the CPU")
+    assert 0 < on_gpu < 1.1 * on_cpu
+
+
 def test_the_cache_is_sized_to_the_device(adapter, caplog):
     decoder, default = SMALL.build(), replace(SETTINGS, cache_tokens=None)
     assert on(adapter, max_buffer_bytes=1 << 20)(decoder, default).spec.cache_groups[0].n_pages == 512
@@ -86,27 +113,61 @@ def test_the_cache_is_sized_to_the_device(adapter, caplog):
         on(adapter, free_bytes=1000)(decoder, default)
 
 
-def test_a_lost_device_is_an_error(monkeypatch):
-    from pronk.backends.webgpu import driver
+def test_a_card_that_does_not_say_its_size_is_probed(adapter, monkeypatch):
+    card = replace(adapter, info=replace(adapter.info, is_software=False, shares_memory=False))
+    allocate, alive = WebGpuDevice.allocate, weakref.WeakKeyDictionary()
 
-    monkeypatch.setattr(driver, "_open", driver._open.__wrapped__)  # not the one that other tests share
+    def within_three_megabytes(device, n_bytes, element):
+        if sum(alive.values()) + n_bytes > 3 << 20:
+            raise DeviceMemoryError("full")
+        alive[memory := allocate(device, n_bytes, element)] = n_bytes
+        return memory
+
+    monkeypatch.setattr(WebGpuDevice, "allocate", within_three_megabytes)
+    runner = on(card, max_buffer_bytes=1 << 20)(SMALL.build(), replace(SETTINGS, cache_tokens=None))
+    assert 128 < (n_pages := runner.spec.cache_groups[0].n_pages) < 512
+    assert runner.spec.cache_groups[0].page_bytes * n_pages < 3 << 20
+
+
+def test_a_driver_that_dies_is_an_error_and_the_next_load_works(monkeypatch):
+    monkeypatch.setattr(process, "_processes", {})  # not the one that other tests share
     runner = WebGpuRunner(SMALL.build(), SETTINGS)
-    runner.submit(batch_of([1])).result()
-    runner.device._device.destroy()
-    with pytest.raises(DeviceError, match="failed or was lost"):
-        runner.submit(batch_of([1])).result()
+    want, pending = runner.submit(batch_of([1])).result(), runner.submit(batch_of([1]))
+    runner.device.process.child.kill()  # wgpu aborts if it loses the device during a step
+    for attempt in (pending.result, lambda: runner.submit(batch_of([1]))):
+        with pytest.raises(DeviceError, match="failed or was lost; load the model again"):
+            attempt()
+    again = WebGpuRunner(SMALL.build(), SETTINGS)
+    assert np.array_equal(again.submit(batch_of([1])).result(), want)
+    again.device.process.stop()
 
 
 def test_what_is_missing_is_named(monkeypatch):
     with pytest.raises(DeviceError, match="there is no webgpu:99, only webgpu:0"):
         devices.find_adapter(99)
     monkeypatch.setattr(devices, "_enumerate", devices._enumerate.__wrapped__)
-    monkeypatch.setattr("wgpu.gpu.enumerate_adapters_sync", list)
+    monkeypatch.setattr(process.DriverProcess, "call", lambda *_: [])
     with pytest.raises(DeviceError, match="found no GPU: install"):
         devices.find_adapter(0)
     monkeypatch.setitem(sys.modules, "wgpu", None)
     with pytest.raises(DeviceError, match=r'pip install "\.\[webgpu\]"'):
         devices.list_devices()
+
+
+def test_auto_trusts_a_card_only_once_it_has_passed_its_trial(adapter, monkeypatch, caplog):
+    card = replace(adapter, info=replace(adapter.info, is_software=False), identity="a sound driver")
+    verdicts, fetch = {}, WebGpuDevice.fetch
+    monkeypatch.setattr(trial, "read_object", verdicts.get)
+    monkeypatch.setattr(trial, "write_object", verdicts.__setitem__)
+    monkeypatch.setattr(placement, "_may_have_gpu", lambda: True)
+    monkeypatch.setattr(devices, "_enumerate", lambda: [card])
+    assert str(placement.automatic_device()) == "webgpu:0"
+    monkeypatch.setattr(WebGpuDevice, "fetch", lambda device: 1.1 * fetch(device))
+    assert str(placement.automatic_device()) == "webgpu:0"  # the verdict was kept
+    assert not caplog.text
+    card = replace(card, identity="a faulty driver")
+    assert str(placement.automatic_device()) == "cpu"
+    assert "computed a trial model wrongly" in caplog.text
 
 
 def test_use_after_a_fork_is_refused(monkeypatch):

@@ -1,24 +1,28 @@
 """Find the WebGPU adapters, and what each is good at."""
 
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from pronk.backends.common.gpu.device import DeviceInfo, missing_extra, pick, refuse_after_fork
+from pronk.backends.webgpu.process import driver_process
 from pronk.backends.webgpu.shaders.shader import Traits
 from pronk.errors import DeviceError
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # the best first
-_INTERFACES = ("Metal", "Vulkan", "D3D12")  # OpenGL's compute shaders lack too much
-FEATURE_NAMES = {"subgroups": ("subgroups", "subgroup"), "f16": ("shader-f16",)}
+_INTERFACES = ("Metal", "Vulkan", "D3D12")
+_SUBGROUPS, _F16 = {"subgroups", "subgroup"}, {"shader-f16"}
 
 
 @dataclass(frozen=True)
 class Adapter:
     info: DeviceInfo
     traits: Traits
-    handle: Any  # wgpu's
+    position: int  # in wgpu's list
+    features: list[str]  # to ask wgpu for
+    limits: dict[str, int]
+    identity: str  # of the card and its driver
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -39,38 +43,36 @@ def _adapters() -> list[Adapter]:
 
 @cache
 def _enumerate() -> list[Adapter]:
+    if not find_spec("wgpu"):
+        raise missing_extra("webgpu", ImportError(name="wgpu"))
     try:
-        import wgpu
-        from wgpu.backends.wgpu_native.extras import set_instance_extras
-    except ImportError as error:
-        raise missing_extra("webgpu", error) from None
-    with suppress(RuntimeError):  # the program has used wgpu already
-        set_instance_extras(backends=["Primary"])  # spares starting OpenGL
-    found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] in _INTERFACES]
+        found = driver_process(0).call(("adapters",))
+    except RuntimeError as error:
+        raise DeviceError(f"WebGPU could not list the GPUs: {error}") from None
 
-    def preference(handle: Any) -> tuple[int, int]:
-        kind = handle.info["adapter_type"]
-        return _KINDS.index(kind if kind in _KINDS else "Unknown"), _INTERFACES.index(handle.info["backend_type"])
+    def preference(position: int) -> tuple[int, int]:
+        kind, interface = (found[position][0][key] for key in ("adapter_type", "backend_type"))
+        return _KINDS.index(kind if kind in _KINDS else "Unknown"), _INTERFACES.index(interface)
 
     # Windows shows each card through two interfaces.
     interfaces: dict[tuple[int, int], str] = {}
     adapters: list[Adapter] = []
-    for handle in sorted(found, key=preference):
-        info = handle.info
+    for position in sorted(range(len(found)), key=preference):
+        info = found[position][0]
         if interfaces.setdefault((info["vendor_id"], info["device_id"]), info["backend_type"]) == info["backend_type"]:
-            adapters.append(_describe(handle, len(adapters)))
+            adapters.append(_describe(len(adapters), position, *found[position]))
     return adapters
 
 
-def _describe(handle: Any, index: int) -> Adapter:
-    is_software, interface = handle.info["adapter_type"] == "CPU", handle.info["backend_type"]
-    offered = {trait: not handle.features.isdisjoint(names) for trait, names in FEATURE_NAMES.items()}
-    # Every adapter accepts packed dot products, and none says whether they are native. Metal's are not.
+def _describe(index: int, position: int, about: dict[str, Any], offered: set[str], limits: dict[str, int]) -> Adapter:
+    kind, interface = about["adapter_type"], about["backend_type"]
     traits = Traits(
-        subgroups=offered["subgroups"],
-        f16=offered["f16"],
-        packed_dot=not is_software and interface != "Metal",
-        workgroup_bytes=handle.limits["max-compute-workgroup-storage-size"],
+        subgroups=bool(offered & _SUBGROUPS),
+        f16=bool(offered & _F16),
+        # Every adapter accepts these. Metal has no such instruction, nor has the compiler that Direct3D gets.
+        packed_dot=kind != "CPU" and interface == "Vulkan",
+        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
     )
     features = (interface, *(field.name for field in fields(traits) if getattr(traits, field.name) is True))
-    return Adapter(DeviceInfo("webgpu", index, handle.info["device"], is_software, None, features), traits, handle)
+    info = DeviceInfo("webgpu", index, about["device"], kind == "CPU", None, features, kind != "DiscreteGPU")
+    return Adapter(info, traits, position, sorted(offered & (_SUBGROUPS | _F16)), limits, repr(about))

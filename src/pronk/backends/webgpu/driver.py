@@ -1,39 +1,109 @@
-"""Buffers, pipelines and the queue of one wgpu device."""
+"""All the calls to wgpu. This is the program that `process.py` runs; buffers and programs go by their numbers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import pickle
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import wgpu
-from numpy.typing import NDArray
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from pronk.backends.common.gpu.device import TO_USE_LESS
-from pronk.backends.common.gpu.kernels import Element, Launch, Memory, power_of_two
-from pronk.backends.common.tiles import round_up
-from pronk.backends.webgpu.devices import FEATURE_NAMES, Adapter
-from pronk.backends.webgpu.shaders import generate
-from pronk.backends.webgpu.shaders.attention import MAX_QUERIES
-from pronk.backends.webgpu.shaders.shader import Shader
-from pronk.errors import DeviceError, DeviceMemoryError
-from pronk.quant.formats import WeightFormat
-
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_ADDRESSABLE_BYTES = 1 << 30  # shaders count in signed 32-bit numbers
 _FLUSH_BYTES = 64 << 20  # wgpu holds on to uploads and to replaced buffers until the queue has run
+_BUDGET_PERCENT = 95  # of a card's memory. Past all of it, drivers quietly move buffers to the host
 
 
-class _Dispatch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int, int]
+@dataclass
+class _Program:
+    dispatches: list[tuple[Any, Any, tuple[int, int, int]]]  # pipeline, bind group, grid
+    commands: Any = None  # for its next run
 
 
-@cache
-def _open(handle: Any) -> Any:
-    wanted = [name for names in FEATURE_NAMES.values() for name in names if name in handle.features]
-    return handle.request_device_sync(required_features=wanted)
+class Driver:
+    def __init__(self) -> None:
+        set_instance_extras(backends=["Primary"], budget_for_device_creation=_BUDGET_PERCENT)  # without OpenGL
+        self._adapters = wgpu.gpu.enumerate_adapters_sync()
+        self._device: Any = None
+        self._objects: dict[int, Any] = {}
+        self._running: _Program | None = None
+        self._unflushed_bytes = 0
+
+    def adapters(self) -> list[tuple[dict[str, Any], set[str], dict[str, int]]]:
+        return [(dict(each.info), each.features, each.limits) for each in self._adapters]
+
+    def open(self, position: int, features: list[str]) -> None:
+        self._device = self._device or self._adapters[position].request_device_sync(required_features=features)
+
+    def allocate(self, number: int, n_bytes: int, usage: str) -> None:
+        self._objects[number] = self._device.create_buffer(size=n_bytes, usage=usage)
+
+    def free(self, number: int) -> None:
+        self._objects.pop(number, None)
+
+    def write(self, number: int, offset_bytes: int, data: bytes) -> None:
+        self._device.queue.write_buffer(self._objects[number], offset_bytes, data)
+        self._hold(len(data), number)
+
+    def copy(self, source: int, target: int) -> None:
+        n_bytes = self._objects[source].size
+        self._device.queue.submit([self._copying(source, target, n_bytes)])
+        self._hold(n_bytes, target)
+
+    def read(self, number: int, offset_bytes: int, n_bytes: int) -> bytearray:
+        return bytearray(self._device.queue.read_buffer(self._objects[number], offset_bytes, n_bytes))
+
+    def prepare(self, number: int, launches: list[tuple[str, list[tuple[int, bool]], tuple[int, int, int]]]) -> None:
+        """A launch is a shader, its buffers with whether each is written, and its grid."""
+        dispatches = []
+        for source, buffers, grid in launches:
+            pipeline, layout = _pipeline(self._device, source, tuple(writes for _, writes in buffers))
+            entries = [{"binding": n, "resource": {"buffer": self._objects[at]}} for n, (at, _) in enumerate(buffers)]
+            dispatches.append((pipeline, self._device.create_bind_group(layout=layout, entries=entries), grid))
+        self._objects[number] = _Program(dispatches)
+
+    def start(self, number: int, result: int, staging: int, n_bytes: int) -> None:
+        program = self._objects[number]
+        commands, program.commands = program.commands or self._encode(program), None
+        self._device.queue.submit([commands, self._copying(result, staging, n_bytes)])
+        self._running, self._unflushed_bytes = program, 0
+
+    def encode_ahead(self) -> None:
+        """Commands run only once. Making the next step's while the GPU works on this one hides their cost."""
+        program, self._running = self._running, None
+        if program:
+            with suppress(wgpu.GPUError):  # `start` will meet it again, and report it
+                program.commands = self._encode(program)
+
+    def fetch(self, staging: int, n_bytes: int) -> bytearray:
+        buffer = self._objects[staging]
+        buffer.map_sync("READ_NOSYNC", 0, n_bytes)  # plain READ would submit again
+        data = bytearray(buffer.read_mapped(0, n_bytes, copy=False))
+        buffer.unmap()
+        return data
+
+    def _encode(self, program: _Program) -> Any:
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for pipeline, bind_group, grid in program.dispatches:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        return encoder.finish()
+
+    def _copying(self, source: int, target: int, n_bytes: int) -> Any:
+        encoder = self._device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(self._objects[source], 0, self._objects[target], 0, n_bytes)
+        return encoder.finish()
+
+    def _hold(self, n_bytes: int, number: int) -> None:
+        self._unflushed_bytes += n_bytes
+        if self._unflushed_bytes > _FLUSH_BYTES:
+            self.read(number, 0, 4)
+            self._unflushed_bytes = 0
 
 
 @cache
@@ -48,104 +118,24 @@ def _pipeline(device: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any
     return device.create_compute_pipeline(layout=layout, compute={"module": module}), group
 
 
-class WebGpuDevice:
-    few_rows = 8
-    queries_per_task = MAX_QUERIES
-
-    def __init__(self, adapter: Adapter) -> None:
-        self.info, self._traits = adapter.info, adapter.traits
-        with self._explaining():
-            self._device = _open(adapter.handle)
-        self._queue, limits = self._device.queue, self._device.limits
-        self.max_buffer_bytes: int = min(
-            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _ADDRESSABLE_BYTES
-        )
-        self._staging: Any = None
-        self._mapping: Any = None
-        self._host = np.empty(0, np.float32)
-        self._n_floats = self._unflushed_bytes = 0
-
-    def operand_element(self, form: WeightFormat) -> Element:
-        return "f32"
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def allocate(self, n_bytes: int, element: Element) -> Memory:
-        if n_bytes > self.max_buffer_bytes:
-            limit = f"{self.info.label} binds {self.max_buffer_bytes:,} at most"
-            raise DeviceError(f"this model needs a buffer of {n_bytes:,} bytes, but {limit}: use another device")
-        with self._explaining(f"{n_bytes:,} more bytes"):
-            return self._device.create_buffer(size=round_up(n_bytes, 16), usage=_USAGE)
-
-    def write(self, memory: Memory, offset_bytes: int, values: NDArray[Any]) -> None:
-        with self._explaining():
-            self._queue.write_buffer(memory, offset_bytes, values)
-            self._hold(values.nbytes, memory)
-
-    def copy(self, source: Memory, target: Memory) -> None:
-        with self._explaining():
-            encoder = self._device.create_command_encoder()
-            encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
-            self._queue.submit([encoder.finish()])
-            self._hold(source.size, target)
-
-    def _hold(self, n_bytes: int, memory: Memory) -> None:
-        self._unflushed_bytes += n_bytes
-        if self._unflushed_bytes > _FLUSH_BYTES:
-            self._queue.read_buffer(memory, 0, 4)
-            self._unflushed_bytes = 0
-
-    def prepare(self, launches: Sequence[Launch]) -> list[_Dispatch]:
-        with self._explaining():
-            return [
-                self._bind(generate(each.kernel, each.n_rows, each.n_splits, self._traits), each) for each in launches
-            ]
-
-    def _bind(self, shader: Shader, launch: Launch) -> _Dispatch:
-        if len(shader.bindings) > (most := self._device.limits["max-storage-buffers-per-shader-stage"]):
-            raise DeviceError(f"a kernel needs {len(shader.bindings)} buffers, but {self.info.label} binds only {most}")
-        pipeline, layout = _pipeline(self._device, shader.source, tuple(shader.bindings.values()))
-        entries = [
-            {"binding": n, "resource": {"buffer": launch.buffers[name]}} for n, name in enumerate(shader.bindings)
-        ]
-        return _Dispatch(pipeline, self._device.create_bind_group(layout=layout, entries=entries), shader.grid)
-
-    def start(self, program: list[_Dispatch], result: Memory, n_bytes: int) -> None:
-        with self._explaining():
-            self._n_floats, self._unflushed_bytes = n_bytes // 4, 0
-            n_bytes = max(n_bytes, 8)  # something is always read, so that `fetch` always waits
-            # One that is still mapped was left by an interrupted step.
-            if not self._staging or self._staging.size < n_bytes or self._staging.map_state != "unmapped":
-                self._host = np.empty(power_of_two(n_bytes) // 4, np.float32)
-                self._staging = self._device.create_buffer(size=self._host.nbytes, usage="MAP_READ|COPY_DST")
-            encoder = self._device.create_command_encoder()
-            compute = encoder.begin_compute_pass()
-            for pipeline, bind_group, grid in program:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(*grid)
-            compute.end()
-            encoder.copy_buffer_to_buffer(result, 0, self._staging, 0, n_bytes)
-            self._queue.submit([encoder.finish()])
-            self._mapping = self._staging.map_async("READ_NOSYNC", 0, n_bytes)  # plain READ would submit again
-
-    def fetch(self) -> NDArray[np.float32]:
-        if self._mapping:
-            with self._explaining():
-                self._mapping.sync_wait()
-                mapped = self._staging.read_mapped(0, max(4 * self._n_floats, 8), copy=False)
-                self._host[: self._n_floats] = np.frombuffer(mapped, np.float32, self._n_floats)
-                self._staging.unmap()
-                self._mapping = None
-        return self._host[: self._n_floats]
-
-    @contextmanager
-    def _explaining(self, wanted: str = "this work") -> Iterator[None]:
+def serve() -> None:
+    """Answer each list of calls with the last one's result, or with the error that stopped them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the model's process
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # drivers print
+    driver = Driver()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
-            yield
+            reply = [getattr(driver, name)(*arguments) for name, *arguments in pickle.load(sys.stdin.buffer)][-1]
         except (wgpu.GPUError, RuntimeError) as error:
             cause = " ".join(str(error).split())
-            if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in cause.lower():
-                raise DeviceMemoryError(f"{self.info.label} has no room for {wanted}: {TO_USE_LESS}") from None
-            raise DeviceError(f"{self.info.label} failed or was lost; restart, or use device cpu: {cause}") from error
+            is_full = isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in cause.lower()
+            reply = (MemoryError if is_full else RuntimeError)(cause)
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+        driver.encode_ahead()
+    os._exit(0)  # the system frees a device sooner than wgpu would
+
+
+if __name__ == "__main__":
+    serve()

@@ -9,16 +9,18 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose
 
 from pronk.backends.common.gpu import cache, step, weights
-from pronk.backends.common.gpu.kernels import Launch, Product, Rows, stride
+from pronk.backends.common.gpu.kernels import SHORTLIST_FLOATS, Launch, Product, Rows, stride
 from pronk.backends.common.settings import KvType
 from pronk.backends.reference.forward import forward
 from pronk.backends.reference.runner import ReferenceRunner
+from pronk.engine.sampling.sampler import Rules, Sampler, Sampling
+from pronk.jit import address_of
 from pronk.model.adapters.lora import Blend
 from pronk.model.parts import Activation, Mixture, rewrite
-from pronk.model.runner import Batch, Chunk
+from pronk.model.runner import Batch, Chunk, Cut
 from pronk.quant.formats import BF16, F16, Q4_0, Q8_0
 from pronk.quant.tensor import Tensor
 from tests.backends.builders import KERNEL_FORMATS, Design, feed, random_tensor, random_tokens
@@ -118,26 +120,35 @@ def matrices_larger_than_a_buffer(make):
         agrees(design, make, lengths=(10,), chunks=(9, 1), tolerance=ROUNDED)
 
 
-def greedy_rows(make):
-    decoder = SMALL.build()
-    table = decoder.head.weight.to_floats()
-    tied = replace(decoder.head, weight=Tensor.from_floats("head", np.concatenate([table.repeat(2, 0)] * 2)))
-    runner = make(replace(decoder, head=tied), SETTINGS)  # every logit comes four times
-    for tokens in ([3, 4], [9]):
-        whole = runner.submit(batch_of(tokens, len(tokens))).result().copy()
-        sparse = runner.submit(replace(batch_of(tokens, len(tokens)), greedy=True)).result()
-        assert_array_equal(sparse.argmax(1), whole.argmax(1))
-        assert_array_equal(sparse[np.isfinite(sparse)], whole[np.isfinite(sparse)])
-        assert np.isfinite(sparse).sum(1).max() <= 64 < whole.shape[1]
+def shortlisted_rows(make):
+    """The sampler draws the same tokens from a shortlist as from the whole row, which is read only if it must be."""
+    decoder, vocab = replace(SMALL, vocab=2503).build(), 5006
+    table = 4 * decoder.head.weight.to_floats()
+    twice = replace(decoder.head, weight=Tensor.from_floats("head", np.concatenate([table, table])))  # so all are tied
+    runner, sampler = make(replace(decoder, head=twice), SETTINGS), Sampler(vocab, 128, 1)
+    whole = runner.submit(batch_of([3, 4], 2)).result().copy()
+
+    def draws(rows, cut):
+        rules = Rules(Sampling(*cut), vocab)
+        return sampler.draw([(address_of(row), rules.address, n << 18) for row in rows for n in range(64)])
+
+    short = [Cut(0, 0, 1, 0), Cut(2, 40, 0.95, 0.01), Cut(1.2, 0, 0.8, 0), Cut(1.5, 0, 1, 0.02), Cut(3, 0, 0.05, 0)]
+    for cut in (*short, Cut(5, 0, 0.9, 0), Cut(5, 3000, 1, 0), Cut(9, 0, 1, 0.01)):
+        before = runner.timings.read_bytes
+        rows = runner.submit(replace(batch_of([3, 4], 2), cuts=[cut])).result()
+        assert draws(rows, cut) == draws(whole, cut), cut
+        if cut.top_p < 1 and not cut.top_k:
+            assert_allclose(*(np.logaddexp.reduce(each / cut.temperature, 1, float) for each in (rows, whole)), 1e-5)
+        assert runner.timings.read_bytes - before == 2 * 4 * (SHORTLIST_FLOATS + vocab * (cut not in short)), cut
 
 
 def nan_stays_in_its_own_request(make):
-    decoder = replace(SMALL, width=20, inner=12, n_experts=3).build()
+    decoder = replace(SMALL, width=20, inner=12, n_experts=3, vocab=4700).build()
     table = decoder.embedding.weight.to_floats()
     table[0] = np.nan
     decoder = replace(decoder, embedding=replace(decoder.embedding, weight=Tensor.from_floats("table", table)))
     runner = make(decoder, SETTINGS)
-    assert np.isnan(runner.submit(replace(batch_of([0] * 9), greedy=True)).result()).any()
+    assert np.isnan(runner.submit(replace(batch_of([0] * 9), cuts=[Cut(0, 0, 1, 0)])).result()).any()
     runner.submit(batch_of([0]))  # and its result is never fetched, as after Ctrl-C
     assert_close(runner.submit(batch_of([1, 2], 2)).result(), forward(decoder, [1, 2]).logits, EXACT)
 
@@ -154,10 +165,21 @@ def pages_outside_the_cache_are_refused(make):
             runner.submit(batch_of([1], page=page))
 
 
-def six_dispatches_a_layer(make):
-    runner = make(replace(SMALL, n_layers=2).build(), SETTINGS)
-    runner.submit(batch_of([1])).result()
-    assert (runner.timings.steps, runner.timings.dispatches) == (1, 1 + 2 * 6 + 2)
+def dispatches_for_a_token(make):
+    """In a layer, past the length at which attention is split. The embedding, the last norm and the head add three."""
+    fuses = make(SMALL.build(), SETTINGS).device.fuses
+    usual_lora = ("attn_q", "attn_v")
+    for design, roles, fused, plain in (
+        (SMALL, (), 6, 7),
+        (replace(SMALL, gemma=True, head_norms=True), (), 8, 9),
+        (replace(SMALL, n_experts=3), (), 8, 10),
+        (SMALL, ("attn_k", "attn_output", *usual_lora), 8, 17),
+    ):
+        runner, batch = make(decoder := design.build(), SETTINGS), batch_of([1], start=200)
+        batch.chunks[0].adapter = Blend((random_adapter(decoder, 1, roles),), (1.0,)) if roles else None
+        with patch.object(runner.device, "prepare"), patch.object(runner.device, "start"):
+            runner.submit(batch)
+        assert runner.timings.dispatches - 3 - design.gemma == (fused if fuses else plain)
 
 
 def _small(lengths=(10,), chunks=(9, 1), tolerance=ROUNDED, kv_type=KvType.F32, **changes):
@@ -180,11 +202,11 @@ ALL_CASES = {
             adapters_come_and_go,
             split_attention_over_a_growing_cache,
             matrices_larger_than_a_buffer,
-            greedy_rows,
+            shortlisted_rows,
             nan_stays_in_its_own_request,
             a_program_runs_again_on_new_input,
             pages_outside_the_cache_are_refused,
-            six_dispatches_a_layer,
+            dispatches_for_a_token,
         )
     },
 }

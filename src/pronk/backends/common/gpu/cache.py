@@ -10,7 +10,7 @@ from pronk.backends.common.settings import KvType
 from pronk.model.parts import Decoder, Layer
 from pronk.model.runner import PAGE_SIZE, RunnerSpec
 
-_FIRST_PAGES = 32
+_FIRST_PAGES = 128
 _ELEMENTS: dict[KvType, Element] = {KvType.F32: "f32", KvType.F16: "f16", KvType.Q8: "i8"}
 
 

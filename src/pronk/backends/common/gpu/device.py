@@ -25,6 +25,7 @@ class DeviceInfo:
     is_software: bool
     memory_bytes: int | None  # None where the driver does not say
     features: tuple[str, ...]
+    shares_memory: bool = False  # with the host
 
     @property
     def label(self) -> str:
@@ -32,11 +33,12 @@ class DeviceInfo:
 
 
 class Device(Protocol):
-    """One runner's queue on a GPU. Work happens in the order of the calls; only `fetch` waits for it."""
+    """One runner's queue on a GPU. Work happens in the order of the calls; only `fetch` and `read` wait for it."""
 
     info: DeviceInfo
     max_buffer_bytes: int
     few_rows: int  # up to this many rows, a product takes each by itself rather than in tiles
+    fuses: bool  # dispatches are dear, so it takes the fields of kernels that are marked as fused
     queries_per_task: int  # rows times the heads that share a key, which attention takes together in a prompt
 
     def operand_element(self, form: WeightFormat) -> Element:
@@ -60,6 +62,9 @@ class Device(Protocol):
 
     def fetch(self) -> NDArray[np.float32]:
         """Wait for what the last `start` reads. The array is the caller's until the next."""
+
+    def read(self, memory: Memory, offset_bytes: int, n_bytes: int) -> NDArray[np.float32]:
+        """Part of a buffer, at once."""
 
 
 def missing_extra(back_end: str, error: ImportError) -> DeviceError:

@@ -1,18 +1,21 @@
 """How much of a GPU's memory a range of layers takes, known before anything is loaded."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pronk.backends.common.gpu.cache import page_parts
 from pronk.backends.common.gpu.device import TO_USE_LESS, Device
-from pronk.backends.common.gpu.kernels import stride, summary_floats
+from pronk.backends.common.gpu.kernels import Memory, stride, summary_floats
 from pronk.backends.common.gpu.step import MAX_SUMMARIES
+from pronk.backends.common.memory import available_memory
 from pronk.backends.common.settings import Settings
 from pronk.errors import DeviceMemoryError
 from pronk.model.parts import Decoder, Layer, Linear, Mixture, find
 from pronk.model.runner import PAGE_SIZE, RunnerSpec
 
 _HEADROOM = 0.9  # of the free memory; the driver needs the rest for code, and a growing cache for its copies
+_PROBE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,20 @@ def _scratch_floats(layer: Layer, width: int, settings: Settings) -> int:
     return (settings.max_tokens + settings.max_outputs) * per_row + summaries
 
 
+def room_on(device: Device, wanted_bytes: int) -> int:
+    """The memory that is free. Where the driver does not say, as much of `wanted_bytes` as can be allocated."""
+    if (free := device.free_bytes()) is not None:
+        return free
+    most = min(wanted_bytes, available_memory()) if device.info.shares_memory else wanted_bytes
+    if device.info.is_software:
+        return most
+    piece, held = min(_PROBE_BYTES, device.max_buffer_bytes), list[Memory]()
+    with suppress(DeviceMemoryError):
+        while len(held) * piece < most:
+            held.append(device.allocate(piece, "f32"))  # nothing is written, so this is quick
+    return min(most, len(held) * piece)
+
+
 def fitted_spec(device: Device, decoder: Decoder, settings: Settings) -> RunnerSpec:
     """The cache, and the logits of one step, shrink to what the device can hold."""
     most_outputs = max(1, device.max_buffer_bytes // (4 * stride(decoder.vocab_size)))
@@ -57,13 +74,12 @@ def fitted_spec(device: Device, decoder: Decoder, settings: Settings) -> RunnerS
     needs, label, kv_type = footprint(decoder, settings), device.info.label, settings.kv_type_of(decoder)
     widest = max(page_parts(decoder.layers[index], kv_type)["keys"][0] for index in settings.layers_of(decoder))
     n_pages = min(settings.spec_of(decoder).cache_groups[0].n_pages, device.max_buffer_bytes // widest)
-    if (free := device.free_bytes()) is not None:
-        least, usable = needs.total_bytes(PAGE_SIZE), int(free * _HEADROOM)
-        if least > usable:
-            amounts = f"the model needs {least / 1e9:.2f} GB, but {label} has {usable / 1e9:.2f}"
-            raise DeviceMemoryError(f"{amounts}: {TO_USE_LESS}")
-        n_pages = min(n_pages, (usable - needs.total_bytes(0)) // needs.page_bytes)
-    n_tokens = max(n_pages, 1) * PAGE_SIZE
+    usable = int(_HEADROOM * room_on(device, int(needs.total_bytes(n_pages * PAGE_SIZE) / _HEADROOM) + 2))
+    if (least := needs.total_bytes(settings.n_passes * PAGE_SIZE)) > usable:
+        amounts = f"the model needs {least / 1e9:.2f} GB, but {label} has {usable / 1e9:.2f}"
+        raise DeviceMemoryError(f"{amounts}: {TO_USE_LESS}")
+    n_pages = min(n_pages, (usable - needs.total_bytes(0)) // needs.page_bytes)
+    n_tokens = max(n_pages // settings.n_passes, 1) * PAGE_SIZE
     if n_tokens < (settings.cache_tokens or 0):
         message = f"{label} holds a KV cache of {n_tokens:,} tokens, not {settings.cache_tokens:,}."
         logging.getLogger("pronk").warning(message)

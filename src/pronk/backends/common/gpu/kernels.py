@@ -1,6 +1,7 @@
 """The kernels that a GPU back end supplies, as plain descriptions. Each names its buffers; all may read `step`.
 
 A value is [rows, stride(width)]. No kernel writes anything but zeros past the width, so all may read there.
+Fields marked *fused* are set only for a few rows, on a device that `fuses`.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ ELEMENT_BYTES: dict[Element, int] = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4, "i
 
 # Half of a warp's width: a 2048-row matrix still gives 128 workgroups, and every read fills whole 32-byte sectors.
 TILE_ROWS = 16
-N_CANDIDATES = 64  # that `Best` leaves of each row
+N_BUCKETS, BUCKET_DEPTH = 512, 4  # of a `Shortlist`
+SHORTLIST_FLOATS = (2 * BUCKET_DEPTH + 1) * N_BUCKETS
 
 
 def stride(width: int) -> int:
@@ -79,6 +81,16 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class Route:
+    """From the scores in `x`, each row's `top_k` entries of `chosen` and `shares`."""
+
+    rows: Rows
+    n_experts: int
+    top_k: int
+    renormalise: bool
+
+
+@dataclass(frozen=True)
 class Product:
     """`out{n}` = `weights{n}` @ norm(`x`, `gain`) + `bias{n}` for each slab; then any activation, then + `residual`.
 
@@ -97,6 +109,9 @@ class Product:
     n_experts: int = 0
     spread: int = 1
     list_words: int = 0  # of each expert in `members`
+    route: Route | None = None  # fused: it does this first, from `scores`
+    adapted: tuple[int, ...] = ()  # fused: it does `Expand` for these slabs, from `low` and `adapters0` onwards
+    rank: int = 0  # as in the `Shrink` that made `low`
 
 
 @dataclass(frozen=True)
@@ -145,6 +160,7 @@ class Attend:
     group: int
     task_rows: int
     split: bool
+    remember: Remember | None = None  # fused: it does this first, for a batch of one token
 
 
 @dataclass(frozen=True)
@@ -161,16 +177,6 @@ class RunningMean:
 
     width: int
     group: int
-
-
-@dataclass(frozen=True)
-class Route:
-    """From the scores in `x`, each row's `top_k` entries of `chosen` and `shares`."""
-
-    rows: Rows
-    n_experts: int
-    top_k: int
-    renormalise: bool
 
 
 @dataclass(frozen=True)
@@ -194,12 +200,14 @@ class Combine:
 
 @dataclass(frozen=True)
 class Shrink:
-    """`out` = `x`, or the token if `embeds`, through the first factor of each of the row's `adapters` in turn."""
+    """`out` = `x`, or the token if `embeds`, through the first factor of each of the row's `adapters0` in turn."""
 
     rows: Rows
     n_columns: int
     rank: int  # the most that a row's adapters have together
     embeds: bool
+    norm: Normalise | None = None  # fused: of `x`, by `gain`
+    n_maps: int = 1  # fused: map n takes `adapters{n}`, and fills `rank` values of `out` from n * `rank` on
 
 
 @dataclass(frozen=True)
@@ -213,10 +221,12 @@ class Expand:
 
 
 @dataclass(frozen=True)
-class Best:
-    """`out` = the greatest of each of `N_CANDIDATES` stretches of a row of `x`, then their indices as floats.
+class Shortlist:
+    """From a row of `x`, nine lines of `N_BUCKETS` floats in `out`. Bucket b holds columns b, b + N_BUCKETS...
 
-    The lowest index wins a tie, and NaN counts as infinity.
+    The lines are each bucket's four greatest values in order, their four columns, and the bucket's sum of
+    exp((value - its greatest) * the row's sharpness). The lower column wins a tie. NaN counts as infinity, and either
+    may stand for it. The width is at least `SHORTLIST_FLOATS`.
     """
 
     rows: Rows
@@ -236,7 +246,7 @@ Kernel = (
     | Combine
     | Shrink
     | Expand
-    | Best
+    | Shortlist
 )
 
 

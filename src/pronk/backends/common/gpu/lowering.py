@@ -2,6 +2,7 @@
 
 A dense layer takes six for a token: q, k and v with their norm; head norms, RoPE and the cache; attention; its output
 with the residual; gate and up with their norm and activation; down with the residual. A long context adds `Merge`.
+A device that `fuses` makes one of the second and third, and lets products apply adapters and choose experts.
 """
 
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class _Routing:
     chosen: Memory
     shares: Memory
     members: Memory | None
+    scores: Memory
+    route: k.Route | None  # if it is left to the first product
     list_words: int
 
 
@@ -62,9 +65,9 @@ class Lowering:
         self._routings: dict[Node, _Routing] = {}
         return self._value(graph.nodes[-1])
 
-    def best(self, logits: Value) -> Value:
-        out = self._new(logits.rows, 2 * k.N_CANDIDATES)
-        return self._launch(k.Best(logits.rows, logits.width), out, x=logits.memory)
+    def shortlist(self, logits: Value) -> Value:
+        out = self._new(logits.rows, k.SHORTLIST_FLOATS)
+        return self._launch(k.Shortlist(logits.rows, logits.width), out, x=logits.memory)
 
     def _value(self, node: Node) -> Value:
         if node not in self._values:
@@ -82,6 +85,18 @@ class Lowering:
 
     def _is_tiled(self, rows: Rows) -> bool:
         return self._count(Rows(rows.word)) > self._space.device.few_rows
+
+    def _fuses(self, node: Node) -> bool:
+        """Told without launching anything for the node."""
+        while node not in self._values and node.op not in ("embed", "keep_outputs"):
+            node = node.inputs[0]
+        rows = self._values[node].rows if node in self._values else TOKENS if node.op == "embed" else OUTPUTS
+        return self._space.device.fuses and not self._is_tiled(rows)
+
+    def _without_adapters(self, node: Node) -> Node:
+        """The product behind `node`, if that applies the adapters itself; or else `node`."""
+        is_fused = node.op == "low_rank" and node.inputs[0].op == "linear" and self._fuses(node)
+        return node.inputs[0] if is_fused else node
 
     def _new(self, rows: Rows, width: int, element: Element = "f32") -> Value:
         return Value(self._space.pool.take(self._capacity(rows) * k.stride(width), element, width), rows, width)
@@ -124,7 +139,7 @@ class Lowering:
         return self._rowwise(node, self._value(node.inputs[0]), {"softcap": node.settings[0]})
 
     def _add(self, node: Node) -> Value:
-        residual, y = self._value(node.inputs[0]), node.inputs[1]
+        residual, y = self._value(node.inputs[0]), self._without_adapters(node.inputs[1])
         if y.op == "linear":
             return self._multiply([y], [node], residual=residual)
         if y.op in ("norm", "combine"):
@@ -132,10 +147,11 @@ class Lowering:
         return self._rowwise(node, self._value(y), {"adds": True}, residual=residual.memory)
 
     def _activate(self, node: Node) -> Value:
-        if all(each.op in _PRODUCTS for each in node.inputs):
-            cuts = {tuple(slab.first for slab, _ in self._matrix(each)) for each in node.inputs}
+        products = list(map(self._without_adapters, node.inputs))
+        if all(each.op in _PRODUCTS for each in products):
+            cuts = {tuple(slab.first for slab, _ in self._matrix(each)) for each in products}
             if len(cuts) == 1:
-                return self._multiply(list(node.inputs), [node], activation=node.settings[0])
+                return self._multiply(products, [node], activation=node.settings[0])
         x, *times = map(self._value, node.inputs)
         steps = {"activation": node.settings[0], "gated": bool(times)}
         return self._rowwise(node, x, steps, times=times[0].memory if times else None)
@@ -178,6 +194,7 @@ class Lowering:
         source, *routes = products[0].inputs
         routing = self._routing(routes[0]) if routes else None
         spread = routing.copies.copies if routing and source.op == "dispatch" else 1
+        route = routing.route if routing and source.op == "dispatch" else None
         source = source.inputs[0] if source.op == "dispatch" else source
         norm = gain = None
         if source.op == "norm" and not self._is_tiled(self._value(source.inputs[0]).rows):
@@ -188,6 +205,11 @@ class Lowering:
         buffers = {"x": x.memory, "gain": gain, "residual": residual and residual.memory}
         if routing:
             buffers |= {"members": routing.members} if self._is_tiled(rows) else {"chosen": routing.chosen}
+        if routing and route:
+            buffers |= {"scores": routing.scores, "shares": routing.shares}
+        adapted = [n for n, each in enumerate(products) if each.uses and self._without_adapters(each.uses[0]) is each]
+        if adapted:
+            buffers |= self._shrink([_linears(products[n])[0] for n in adapted], x, rows, norm, gain)
         for n, result in enumerate(results):
             self._values[result] = self._place(result, rows)
             buffers[f"out{n}"] = self._values[result].memory
@@ -206,19 +228,33 @@ class Lowering:
                 n_experts=len(_linears(products[0])) if routing else 0,
                 spread=spread,
                 list_words=routing.list_words if routing else 0,
+                route=route,
+                adapted=tuple(adapted),
+                rank=self._shape.rank if adapted else 0,
             )
             self._emit(kernel, rows, **buffers, **{f"weights{n}": memory for n, (_, memory) in enumerate(cut)})
         return self._values[results[0]]
 
+    # Adapters
+
+    def _shrink(
+        self, linears: list[Linear], x: Value | None, rows: Rows, norm: k.Normalise | None = None, gain: Memory = None
+    ) -> dict[str, Memory]:
+        """Returns the buffers that expanding takes."""
+        adapters = {f"adapters{n}": self._space.adapters.memory(linear.site) for n, linear in enumerate(linears)}
+        rank, n_columns = self._shape.rank, x.width if x else linears[0].weight.n_rows
+        kernel, low = k.Shrink(rows, n_columns, rank, not x, norm, len(linears)), self._new(rows, len(linears) * rank)
+        self._launch(kernel, low, x=x and x.memory, gain=gain, **adapters)
+        return {"low": low.memory, **adapters}
+
     def _low_rank(self, node: Node) -> Value:
-        (linear,), rank = node.settings, self._shape.rank
-        x = self._value(node.inputs[1]) if len(node.inputs) > 1 else None
-        y = self._value(node.inputs[0])
-        adapters, bias = self._space.adapters.memory(linear.site), self._space.weights.vectors([linear.bias])
-        shrink = k.Shrink(y.rows, x.width if x else linear.weight.n_rows, rank, embeds=not x)
-        low = self._launch(shrink, self._new(y.rows, rank), x=x and x.memory, adapters=adapters)
-        expand = k.Expand(y.rows, y.width, rank, bias is not None)
-        return self._launch(expand, y, x=low.memory, adapters=adapters, bias=bias)
+        (linear,), y = node.settings, self._value(node.inputs[0])
+        if self._without_adapters(node) is not node:
+            return y
+        shrunk = self._shrink([linear], self._value(node.inputs[1]) if len(node.inputs) > 1 else None, y.rows)
+        bias = self._space.weights.vectors([linear.bias])
+        expand = k.Expand(y.rows, y.width, self._shape.rank, bias is not None)
+        return self._launch(expand, y, x=shrunk.pop("low"), bias=bias, **shrunk)
 
     # Attention
 
@@ -230,16 +266,17 @@ class Lowering:
         pages.pop("sums", None)
         inputs = {name: self._value(each).memory for name, each in (("q", q), ("k", key), ("v", v))}
         remember = k.Remember(heads, cache.kv_type, group, q_step, k_step, self._space.turns[rope] if rope else None)
-        turned = self._launch(remember, self._new(TOKENS, node.width), q_gain=q_gain, k_gain=k_gain, **inputs, **pages)
+        inputs |= {"q_gain": q_gain, "k_gain": k_gain}
+        # Another token's keys would come from another workgroup, which one dispatch cannot wait for.
+        if not (is_fused := shape.n_tokens == 1 and self._fuses(node)):
+            inputs = {"q": self._launch(remember, self._new(TOKENS, node.width), **inputs, **pages).memory}
 
-        attend, out = (
-            k.Attend(heads, cache.kv_type, group, shape.task_rows, shape.n_splits > 1),
-            self._place(node, TOKENS),
-        )
-        if not attend.split:
-            return self._launch(attend, out, q=turned.memory, **pages)
+        split, out = shape.n_splits > 1, self._place(node, TOKENS)
+        attend = k.Attend(heads, cache.kv_type, group, shape.task_rows, split, remember if is_fused else None)
+        if not split:
+            return self._launch(attend, out, **inputs, **pages)
         summaries = self._space.pool.take(MAX_SUMMARIES * heads.n_heads * k.summary_floats(heads.size))
-        self._emit(attend, TOKENS, q=turned.memory, out=summaries, **pages)
+        self._emit(attend, TOKENS, out=summaries, **inputs, **pages)
         return self._launch(k.Merge(heads.n_heads, heads.size), out, x=summaries)
 
     # Experts
@@ -255,12 +292,16 @@ class Lowering:
             copies, list_words = Rows(scores.rows.word, top_k), 1 + self._capacity(scores.rows)
             chosen, shares = take(self._capacity(copies), "i32"), take(self._capacity(copies))
             route = k.Route(scores.rows, node.width, top_k, renormalise)
-            self._emit(route, scores.rows, x=scores.memory, chosen=chosen, shares=shares)
+            if not (is_fused := self._fuses(node)):
+                self._emit(route, scores.rows, x=scores.memory, chosen=chosen, shares=shares)
             members = None
             if self._is_tiled(copies):
                 members = take(node.width * list_words, "i32")
                 self._emit(k.Enlist(copies, node.width, list_words), copies, chosen=chosen, members=members)
-            self._routings[node] = _Routing(scores.rows, copies, chosen, shares, members, list_words)
+            left = route if is_fused else None
+            self._routings[node] = _Routing(
+                scores.rows, copies, chosen, shares, members, scores.memory, left, list_words
+            )
         return self._routings[node]
 
     def _combine(self, node: Node, residual: Value | None = None) -> Value:

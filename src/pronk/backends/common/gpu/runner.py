@@ -17,8 +17,9 @@ from pronk.backends.common.gpu.buffers import Growing, Pool, Value
 from pronk.backends.common.gpu.cache import Cache
 from pronk.backends.common.gpu.device import Device, refuse_after_fork
 from pronk.backends.common.gpu.footprint import fitted_spec, footprint, linears_of
-from pronk.backends.common.gpu.kernels import N_CANDIDATES, power_of_two, stride
+from pronk.backends.common.gpu.kernels import SHORTLIST_FLOATS, power_of_two, stride
 from pronk.backends.common.gpu.lowering import Lowering, Workspace
+from pronk.backends.common.gpu.shortlist import Logits, output_cuts
 from pronk.backends.common.gpu.step import Shape, StepTable
 from pronk.backends.common.gpu.weights import Weights
 from pronk.backends.common.graph import Graph, record
@@ -27,7 +28,7 @@ from pronk.jit import shared_team
 from pronk.model import decoder as steps
 from pronk.model.adapters.lora import Blend, adaptable
 from pronk.model.parts import Decoder
-from pronk.model.runner import Batch, Pending
+from pronk.model.runner import Batch, Cut, Pending
 
 Progress = Callable[[int, int], object]  # bytes done, bytes in all
 
@@ -41,6 +42,7 @@ class Timings:
 
     steps: int = 0
     dispatches: int = 0
+    read_bytes: int = 0
     preparing_seconds: float = 0.0  # making programs for new shapes of batch
     queueing_seconds: float = 0.0  # the rest of `submit`
     computing_seconds: float = 0.0  # waiting for the results after that
@@ -52,6 +54,7 @@ class _Program:
     n_launches: int
     input: Value
     result: Value
+    read_back: Value  # the result, or its shortlist
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ class GpuRunner:
         self._table = StepTable(spec, attentions, device.few_rows, device.queries_per_task)
         self._step = Growing(device, min(_FIRST_TABLE_BYTES, device.max_buffer_bytes), "i32")
         self._programs: dict[Shape, _Program] = {}  # the least recently used first
-        self._sparse = np.empty((0, spec.vocab_size), np.float32)
-        self._candidates = np.empty((0, N_CANDIDATES), np.intp)
+        self._can_shortlist = self._has_head and spec.vocab_size > SHORTLIST_FLOATS
+        self._logits = Logits(spec.max_outputs, spec.vocab_size)
 
         done, total = 0, footprint(decoder, settings).weight_bytes
 
@@ -96,7 +99,8 @@ class GpuRunner:
         refuse_after_fork(self.device.info.back_end)
         n_tokens, n_outputs = check_batch(batch, self.spec)
         rank = self._admit_adapters(batch)
-        shape = self._table.shape(batch, n_tokens, n_outputs, batch.greedy and self._has_head, rank)
+        cuts = output_cuts(batch) if self._can_shortlist and not batch.want_hidden else []
+        shape = self._table.shape(batch, n_tokens, n_outputs, bool(cuts), rank)
         words, n_pages = self._table.fill(batch, n_tokens, shape, self._space.adapters.numbers)
         if n_pages > self._space.cache.n_pages:
             self._programs.clear()
@@ -113,30 +117,30 @@ class GpuRunner:
             hidden = np.zeros((n_tokens, stride(self.spec.width)), np.float32)
             hidden[:, : self.spec.width] = batch.hidden
             self.device.write(program.input.memory, 0, hidden)
-        n_rows, width = n_outputs if self._has_head else n_tokens, program.result.width
-        self.device.start(program.prepared, program.result.memory, 4 * n_rows * stride(width))
+        n_rows, read_back = n_outputs if self._has_head else n_tokens, program.read_back
+        self.device.start(program.prepared, read_back.memory, 4 * n_rows * stride(read_back.width))
         timings.steps += 1
         timings.dispatches += program.n_launches
         timings.preparing_seconds += preparing
         timings.queueing_seconds += perf_counter() - began - preparing
-        return _Started(partial(self._result, width, shape.greedy))
+        return _Started(partial(self._result, program, cuts))
 
     def release(self, sequence: int) -> None:
         """Pages are the engine's to reuse."""
 
-    def _result(self, width: int, greedy: bool) -> NDArray[np.float32]:
-        began = perf_counter()
+    def _result(self, program: _Program, cuts: list[Cut]) -> NDArray[np.float32]:
+        began, width = perf_counter(), program.read_back.width
         rows = self.device.fetch().reshape(-1, stride(width))[:, :width]
         self.timings.computing_seconds += perf_counter() - began
-        return self._scatter(rows) if greedy else rows
-
-    def _scatter(self, best: NDArray[np.float32]) -> NDArray[np.float32]:
-        np.put_along_axis(self._sparse[: len(self._candidates)], self._candidates, -np.inf, axis=1)
-        if len(best) > len(self._sparse):
-            self._sparse = np.full((power_of_two(len(best)), self.spec.vocab_size), -np.inf, np.float32)
-        rows, self._candidates = self._sparse[: len(best)], best[:, N_CANDIDATES:].astype(np.intp)
-        np.put_along_axis(rows, self._candidates, best[:, :N_CANDIDATES], axis=1)
-        return rows
+        self.timings.read_bytes += rows.nbytes
+        if not cuts:
+            return rows
+        logits = self._logits.rows[: len(cuts)]
+        for n, (row, shortlist, cut) in enumerate(zip(logits, rows, cuts, strict=True)):
+            if not self._logits.fill(n, shortlist, cut):
+                row[:] = self.device.read(program.result.memory, 4 * n * stride(len(row)), row.nbytes)
+                self.timings.read_bytes += row.nbytes
+        return logits
 
     def _admit_adapters(self, batch: Batch) -> int:
         """Returns the greatest rank that any row's adapters have together."""
@@ -150,7 +154,9 @@ class GpuRunner:
     def _program(self, shape: Shape) -> _Program:
         if not (program := self._programs.pop(shape, None)):
             lowering, result = self._lower(shape)
-            program = _Program(self.device.prepare(lowering.launches), len(lowering.launches), lowering.input, result)
+            read_back = lowering.shortlist(result) if shape.shortlists else result
+            prepared = self.device.prepare(lowering.launches)
+            program = _Program(prepared, len(lowering.launches), lowering.input, result, read_back)
             if len(self._programs) == _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         self._programs[shape] = program
@@ -161,7 +167,7 @@ class GpuRunner:
         x = lowering.input
         for graph in self._graphs(shape):
             x = lowering.lower(graph, x)
-        return lowering, lowering.best(x) if shape.greedy else x
+        return lowering, x
 
     def _graphs(self, shape: Shape) -> list[Graph]:
         decoder = adaptable(self._decoder, shape.roles) if shape.roles else self._decoder

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pronk.backends.common.blends import adapted_roles
 from pronk.backends.common.gpu.cache import PageMap
 from pronk.backends.common.gpu.kernels import Turn, ceil_div, power_of_two
+from pronk.backends.common.gpu.shortlist import output_cuts, sharpness
 from pronk.errors import UnsupportedError
 from pronk.model.adapters.lora import Adapter, Blend
 from pronk.model.parts import Attention, Rope
@@ -31,8 +32,9 @@ HEADER_WORDS = RECORD_WORDS = 16
     ADAPTERS,  # where their numbers on the device are
     N_SLOTS,
     SCALINGS,  # where their weights are, [slots, adapters]
+    SHARPNESS,  # in record n: one over the temperature of the nth output
     PAGES,  # and on, for each cache group: where the row's page table would start, had it no window
-) = range(11)
+) = range(12)
 
 MAX_SUMMARIES = 512  # rows times splits
 _KEYS_PER_SPLIT = 128
@@ -50,7 +52,7 @@ class Shape:
     task_rows: int = 1
     n_splits: int = 1
     want_hidden: bool = False
-    greedy: bool = False
+    shortlists: bool = False  # the logits
     roles: frozenset[str] = frozenset()  # that adapters change
     rank: int = 0
 
@@ -75,7 +77,7 @@ class StepTable:
         table = np.array(columns).reshape(-1, 4).T.copy()
         self._frequencies, self._phases, self._magnitudes = table[:2], table[2], table[3]
 
-    def shape(self, batch: Batch, n_tokens: int, n_outputs: int, greedy: bool, rank: int) -> Shape:
+    def shape(self, batch: Batch, n_tokens: int, n_outputs: int, shortlists: bool, rank: int) -> Shape:
         chunks, spec = batch.chunks, self._spec
         rows = min(power_of_two(n_tokens), spec.max_tokens)
         task_rows = 1 if rows <= self._few_rows or n_tokens == len(chunks) else self._task_rows
@@ -93,7 +95,7 @@ class StepTable:
             task_rows,
             max(n_splits, 1),
             batch.want_hidden,
-            greedy and not batch.want_hidden,
+            shortlists,
             adapted_roles(batch),
             power_of_two(rank),
         )
@@ -129,6 +131,8 @@ class StepTable:
         records[: len(tasks), TASK_ROW : TASK_LENGTH + 1] = tasks
         radians = records[:, POSITION, None] * self._frequencies[np.array(long, np.intp)] + self._phases
         records[:, ANGLES] = tail.add_rows((np.sin(radians) * self._magnitudes).astype(np.float32))
+        if shape.shortlists:
+            records.view(np.float32)[: len(outputs), SHARPNESS] = list(map(sharpness, output_cuts(batch)))
         if shape.roles:
             ends = np.cumsum([len(chunk.tokens) for chunk in batch.chunks])
             for chunk, own in zip(batch.chunks, np.split(records, ends[:-1]), strict=True):

@@ -11,7 +11,7 @@ from pronk.backends.webgpu.shaders.shader import Shader, Target, Traits
 _GENERATORS: dict[type, Callable[[Any, Target], Shader]] = {
     k.Embed: rowwise.embed,
     k.Rowwise: rowwise.rowwise,
-    k.Best: rowwise.best,
+    k.Shortlist: rowwise.shortlist,
     k.Product: product.product,
     k.Remember: attention.remember,
     k.Attend: attention.attend,

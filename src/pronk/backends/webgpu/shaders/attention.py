@@ -19,7 +19,7 @@ from pronk.backends.common.gpu.kernels import (
 )
 from pronk.backends.common.gpu.step import ANGLES, N_SPLITS, N_TASKS, N_TOKENS, POSITION, TASK_LENGTH, TASK_ROW
 from pronk.backends.common.settings import KvType
-from pronk.backends.webgpu.shaders.shader import LOWEST, THREADS, Shader, Target, build, each, when
+from pronk.backends.webgpu.shaders.shader import LOWEST, THREADS, Shader, Target, build, each, gather, when
 from pronk.errors import UnsupportedError
 from pronk.model.runner import PAGE_SIZE
 
@@ -43,78 +43,104 @@ def _n_quads(head_size: int) -> int:
     return cached_size(head_size) // 4
 
 
-def remember(kernel: Remember, target: Target) -> Shader:
-    """A workgroup has one head of q, k or v, and a thread one quad of it."""
+def _remembering(kernel: Remember) -> tuple[dict[str, str], int, str]:
+    """The buffers that it reads, how many heads a workgroup takes at once, and the function that all threads call.
+
+    `remember(row, kind, head, caches)` gives quad `t / that many` of a head of q, k or v: kinds 0, 1 and 2.
+    """
     heads, turn, is_q8 = kernel.heads, kernel.turn, kernel.kv_type is KvType.Q8
     size, n_quads, (cached, narrow, _) = heads.size, _n_quads(heads.size), _CACHED[kernel.kv_type]
     q_stride, kv_stride = stride(heads.n_heads * size), stride(heads.n_kv_heads * size)
+    n_slots, n_pairs = THREADS // power_of_two(n_quads), turn.n_pairs if turn else 0
 
-    def normalise(name: str, norm: Normalise | None, condition: str) -> str:
-        """Every workgroup takes the sums, so that no barrier is under a condition."""
+    def normalise(kind: int, gain: str, norm: Normalise | None) -> str:
+        """Every thread takes the sums, so that no barrier is under a condition."""
         if not norm:
             return ""
+
+        def scale(v: str, n: str) -> str:
+            bias = when(norm.has_bias, " + " + gather(gain, f"{stride(size)} + {n}"))
+            return f"{v} = ({v} - mean) * factor * {gather(gain, n)}{bias};"
+
         return f"""{{
-            let mean = {f"add_lanes(sum_across(own, 1)) / {size}.0" if norm.centred else "0.0"};
-            let d = within(own - mean, t * 4, {size});
-            let factor = inverseSqrt(add_lanes(sum_across(d * d, 1)) / {size}.0 + {norm.eps});
-            if ({condition} && t < {n_quads}) {{
-                own = d * factor * {name}[t]{when(norm.has_bias, f" + {name}[{stride(size) // 4} + t]")};
-            }}
+            let mean = {f"add_lanes(sum_across(own, {n_slots})) / {size}.0" if norm.centred else "0.0"};
+            let d = within(own - mean, quad * 4, {size});
+            let factor = inverseSqrt(add_lanes(sum_across(d * d, {n_slots})) / {size}.0 + {norm.eps});
+            if (kind == {kind}) {{ {scale("own", "n")} {scale("partner", "other")} }}
         }}"""
 
-    n_pairs = turn.n_pairs if turn else 0
-    rotate = f"""
-        {each(range(4), lambda i: f"whole[t * 4 + {i}] = own[{i}];")}
-        workgroupBarrier();
-        let angles = record(row, {ANGLES}) + {turn.at if turn else 0};
-        if (is_q || is_k) {{ own = vec4f({", ".join(f"turned(t * 4 + {i}, angles)" for i in range(4))}); }}"""
-    rotation = f"""
-        var<workgroup> whole: array<f32, {4 * THREADS}>;
-        fn turned(n: i32, angles: i32) -> f32 {{
-            if (n >= {2 * n_pairs}) {{ return whole[n]; }}
-            let pair = n % {n_pairs};
-            let partner = select(whole[pair], -whole[pair + {n_pairs}], n == pair);
-            return whole[n] * step_float(angles + pair) + partner * step_float(angles + {n_pairs} + pair);
+    rotate = f"""if (kind < 2) {{
+        let cosines = record(row, {ANGLES}) + {turn.at if turn else 0} + n % {n_pairs};
+        let sines = bitcast<vec4f>({gather("step_table", f"cosines + {n_pairs}")});
+        let turned = own * bitcast<vec4f>({gather("step_table", "cosines")}) + select(partner, -partner, leads) * sines;
+        own = select(own, turned, n < vec4i({2 * n_pairs}));
+    }}"""
+    find_peak = f"let m = max_across(abs(own), {n_slots}); let peak = max(max(max(m.x, m.y), max(m.z, m.w)), 1e-30);"
+    helpers = f"""
+        fn narrow(v: vec4f, peak: f32) -> {cached} {{ return {narrow}; }}
+        fn projected(row: i32, kind: i32, head: i32, n: vec4i) -> vec4f {{
+            let at = row * select({kv_stride}, {q_stride}, kind == 0) + head * {size} + n;
+            if (kind == 0) {{ return {gather("q", "at")}; }}
+            if (kind == 1) {{ return {gather("k", "at")}; }}
+            return {gather("v", "at")};
+        }}
+        fn remember(row: i32, kind: i32, head: i32, caches: bool) -> vec4f {{
+            let quad = t / {n_slots};
+            let n = min(four(quad * 4), vec4i({size - 1}));
+            let leads = n < vec4i({n_pairs});
+            let other = select(n - {n_pairs}, n + {n_pairs}, leads);
+            var own = within(projected(row, kind, head, n), quad * 4, {size});
+            var partner = projected(row, kind, head, other);
+            {normalise(0, "q_gain", kernel.q_norm)}
+            {normalise(1, "k_gain", kernel.k_norm)}
+            {when(turn, rotate)}
+            own = within(own, quad * 4, {size});
+            {find_peak if is_q8 else "let peak = 1.0;"}
+            if (caches && kind > 0 && quad < {n_quads}) {{
+                let position = record(row, {POSITION});
+                let home = (page_of(row, {kernel.group}, position) * {heads.n_kv_heads} + head) * {PAGE_SIZE};
+                let place = position % {PAGE_SIZE};
+                if (kind == 1) {{
+                    keys[home * {n_quads} + quad * {PAGE_SIZE} + place] = narrow(own, peak);
+                }} else {{
+                    values[(home + place) * {n_quads} + quad] = narrow(own, peak);
+                }}
+                {when(is_q8, "if (quad == 0) { scales[(home + place) * 2 + kind - 1] = peak; }")}
+            }}
+            return own;
         }}"""
-    find_peak = "let m = max_across(abs(own), 1); let peak = max(max(max(m.x, m.y), max(m.z, m.w)), 1e-30);"
+    gains = {"q_gain": when(kernel.q_norm, "f32"), "k_gain": when(kernel.k_norm, "f32")}
+    return {"q": "f32", "k": "f32", "v": "f32", **gains}, n_slots, helpers
+
+
+def _pages(kv_type: KvType) -> dict[str, str]:
+    return {"keys": _CACHED[kv_type][0], "values": _CACHED[kv_type][0], "scales": when(kv_type is KvType.Q8, "f32")}
+
+
+def _store_quad(size: int, start: str, quad: str, v: str) -> str:
+    return each(range(4), lambda i: f"if ({quad} * 4 + {i} < {size}) {{ out[{start} + {quad} * 4 + {i}] = {v}[{i}]; }}")
+
+
+def remember(kernel: Remember, target: Target) -> Shader:
+    heads, (reads, n_slots, helpers) = kernel.heads, _remembering(kernel)
+    n_all, start = (
+        heads.n_heads + 2 * heads.n_kv_heads,
+        f"row * {stride(heads.n_heads * heads.size)} + head * {heads.size}",
+    )
     return build(
         target,
-        (target.n_rows, heads.n_heads + 2 * heads.n_kv_heads, 1),
-        reads={"q": "f32", "k": "f32", "v": "f32"}
-        | {"q_gain": when(kernel.q_norm, "vec4f"), "k_gain": when(kernel.k_norm, "vec4f")},
-        writes={"out": "f32", "keys": cached, "values": cached, "scales": when(is_q8, "f32")},
-        helpers=when(turn, rotation) + f"fn narrow(v: vec4f, peak: f32) -> {cached} {{ return {narrow}; }}",
+        (target.n_rows, ceil_div(n_all, n_slots), 1),
+        reads=reads,
+        writes={"out": "f32", **_pages(kernel.kv_type)},
+        helpers=helpers,
         body=f"""
             let row = group.x;
             if (row >= step_table[{N_TOKENS}]) {{ return; }}
-            let is_q = group.y < {heads.n_heads};
-            let is_k = !is_q && group.y < {heads.n_heads + heads.n_kv_heads};
-            let head = select((group.y - {heads.n_heads}) % {heads.n_kv_heads}, group.y, is_q);
-            let at = row * select({kv_stride}, {q_stride}, is_q) + head * {size} + t * 4;
-            var own = vec4f();
-            for (var n = 0; n < min(4, {size} - t * 4); n++) {{
-                if (is_q) {{ own[n] = q[at + n]; }}
-                else if (is_k) {{ own[n] = k[at + n]; }}
-                else {{ own[n] = v[at + n]; }}
-            }}
-            {normalise("q_gain", kernel.q_norm, "is_q")}
-            {normalise("k_gain", kernel.k_norm, "is_k")}
-            {when(turn, rotate)}
-            {find_peak if is_q8 else "let peak = 1.0;"}
-            if (t >= {n_quads}) {{ return; }}
-            if (is_q) {{
-                for (var n = 0; n < min(4, {size} - t * 4); n++) {{ out[at + n] = own[n]; }}
-                return;
-            }}
-            let position = record(row, {POSITION});
-            let home = (page_of(row, {kernel.group}, position) * {heads.n_kv_heads} + head) * {PAGE_SIZE};
-            let place = position % {PAGE_SIZE};
-            if (is_k) {{
-                keys[home * {n_quads} + t * {PAGE_SIZE} + place] = narrow(own, peak);
-            }} else {{
-                values[(home + place) * {n_quads} + t] = narrow(own, peak);
-            }}
-            {when(is_q8, "if (t == 0) { scales[(home + place) * 2 + i32(!is_k)] = peak; }")}""",
+            let slot = group.y * {n_slots} + t % {n_slots};
+            let kind = i32(slot >= {heads.n_heads}) + i32(slot >= {heads.n_heads + heads.n_kv_heads});
+            let head = select(max(slot - {heads.n_heads}, 0) % {heads.n_kv_heads}, slot, kind == 0);
+            let own = remember(row, kind, head, slot < {n_all});
+            if (kind == 0) {{ {_store_quad(heads.size, start, f"t / {n_slots}", "own")} }}""",
     )
 
 
@@ -154,48 +180,65 @@ def attend(kernel: Attend, target: Target) -> Shader:
         let at = ((row * {heads.n_heads} + head) * step_table[{N_SPLITS}] + split) * {summary_floats(size)};
         {each(range(4), lambda i: f"out[at + t * 4 + {i}] = v[{i}];")}
         if (t == 0) {{ out[at + {4 * n_quads}] = peak; out[at + {4 * n_quads + 1}] = total; }}"""
-    as_result = each(
-        range(4),
-        lambda i: (
-            f"if (t * 4 + {i} < {size}) {{ out[row * {q_stride} + head * {size} + t * 4 + {i}] = v[{i}] / total; }}"
-        ),
-    )
+    as_result = "let result = v / total;" + _store_quad(size, f"row * {q_stride} + head * {size}", "t", "result")
+
+    reads, writes, helpers = {"q": "f32", **_pages(kernel.kv_type)}, {"out": "f32"}, ""
+    load_queries = f"""for (var n = t; n < {n_queries * n_quads}; n += {THREADS}) {{
+        let query = min(first_query + n / {n_quads}, record(task, {TASK_LENGTH}) * {sharing} - 1);
+        let at = (row + query / {sharing}) * {q_stride} + (kv_head * {sharing} + query % {sharing}) * {size}
+            + min(four(n % {n_quads} * 4), vec4i({size - 1}));
+        queries[n] = within({gather("q", "at")}, n % {n_quads} * 4, {size}) * {float(heads.scale)};
+    }}"""
+    if kernel.remember:  # each workgroup turns its own queries, and the one that will read the new key caches it
+        (reads, n_slots, helpers), writes = _remembering(kernel.remember), writes | _pages(kernel.kv_type)
+        load_queries = f"""for (var first = 0; first < {n_queries + 2}; first += {n_slots}) {{
+            let slot = first + t % {n_slots};
+            let kind = clamp(slot - {n_queries - 1}, 0, 2);
+            let head = select(kv_head, kv_head * {sharing} + min(first_query + slot, {sharing - 1}), kind == 0);
+            let own = remember(row, kind, head, slot < {n_queries + 2} && start <= position && position < stop);
+            if (kind == 0 && t / {n_slots} < {n_quads}) {{
+                queries[slot * {n_quads} + t / {n_slots}] = own * {float(heads.scale)};
+            }}
+        }}
+        storageBarrier();"""
+
+    # wgpu's guard on loops keeps drivers from unrolling them, and a single token has little else to hide a load behind.
+    loads, apart = range(4 if kernel.task_rows == 1 and n_quads % 4 == 0 else 1), THREADS // period
+
+    def score(j: int) -> str:
+        def columns(f: int) -> str:
+            return ", ".join(f"queries[{(4 * f + i) * n_quads + j} + quad]" for i in range(4))
+
+        return each(fours, lambda f: f"score{f} += widen(v{j}) * mat4x4f({columns(f)});")
+
+    def mix(j: int) -> str:
+        return each_query(lambda f, i: f"mix{f}[{i}] += widen(v{j}) * shares[{f * THREADS + j * apart} + n][{i}];")
+
     return build(
         target,
         (target.n_rows * parts, heads.n_kv_heads, target.n_splits),
-        reads={"q": "f32", "keys": cached, "values": cached, "scales": when(is_q8, "f32")},
-        writes={"out": "f32"},
+        reads=reads,
+        writes=writes,
         helpers=f"""
             var<private> kv_head: i32;
             var<private> split: i32;
-            var<workgroup> queries: array<vec4f, {n_queries * n_quads}>;  // [fours, values of a head]
+            var<workgroup> queries: array<vec4f, {n_queries * n_quads}>;
             var<workgroup> shares: array<vec4f, {len(fours) * THREADS}>;
             var<workgroup> homes: array<i32, {THREADS}>;
             fn widen(v: {cached}) -> vec4f {{ return {widen}; }}
-            fn query_value(task: i32, query: i32, n: i32) -> f32 {{
-                if (query >= record(task, {TASK_LENGTH}) * {sharing} || n >= {size}) {{ return 0.0; }}
-                let row = record(task, {TASK_ROW}) + query / {sharing};
-                let head = kv_head * {sharing} + query % {sharing};
-                return q[row * {q_stride} + head * {size} + n] * {float(heads.scale)};
-            }}
             fn store(task: i32, query: i32, v: vec4f, peak: f32, total: f32) {{
                 if (query >= record(task, {TASK_LENGTH}) * {sharing} || t >= {n_quads}) {{ return; }}
                 let row = record(task, {TASK_ROW}) + query / {sharing};
                 let head = kv_head * {sharing} + query % {sharing};
                 {as_summary if kernel.split else as_result}
-            }}""",
+            }}
+            {helpers}""",
         body=f"""
             let task = group.x / {parts};
             let first_query = group.x % {parts} * {n_queries};
             if (task >= step_table[{N_TASKS}] || first_query >= record(task, {TASK_LENGTH}) * {sharing}) {{ return; }}
             kv_head = group.y;
             split = group.z;
-            for (var n = t; n < {n_queries * n_quads}; n += {THREADS}) {{
-                let query = first_query + n / {4 * n_quads} * 4;
-                queries[n] = vec4f({", ".join(f"query_value(task, query + {i}, n % {4 * n_quads})" for i in range(4))});
-            }}
-            workgroupBarrier();
-
             let row = record(task, {TASK_ROW});
             let position = record(row, {POSITION});
             let oldest = max(0, position + 1 - {window});
@@ -203,6 +246,8 @@ def attend(kernel: Attend, target: Target) -> Shader:
             let per_split = (end - oldest + step_table[{N_SPLITS}] - 1) / step_table[{N_SPLITS}];
             let start = oldest + group.z * per_split;
             let stop = min(start + per_split, end);
+            {load_queries}
+            workgroupBarrier();
             {each(fours, lambda f: f"var peak{f} = vec4f({LOWEST}); var total{f} = vec4f(); var mix{f} = mat4x4f();")}
             for (var block = start; block < stop; block += {THREADS}) {{
                 let key = block + t;
@@ -211,15 +256,17 @@ def attend(kernel: Attend, target: Target) -> Shader:
                 let home = page + real % {PAGE_SIZE};
                 homes[t] = home;
                 {each(fours, lambda f: f"var score{f} = vec4f();")}
-                for (var quad = 0; quad < {n_quads} && key < stop; quad++) {{
-                    let v = widen(keys[page * {n_quads} + quad * {PAGE_SIZE} + real % {PAGE_SIZE}]);
-                    {each_query(lambda f, i: f"score{f} += queries[{f * 4 * n_quads + i} + quad * 4] * v[{i}];")}
+                for (var quad = 0; quad < {n_quads} && key < stop; quad += {len(loads)}) {{
+                    let at = page * {n_quads} + quad * {PAGE_SIZE} + real % {PAGE_SIZE};
+                    {each(loads, lambda j: f"let v{j} = keys[at + {j * PAGE_SIZE}];")}
+                    {each(loads, score)}
                 }}
                 {each(fours, weigh)}
                 workgroupBarrier();
-                for (var n = t / {period}; n < min({THREADS}, stop - block); n += {THREADS // period}) {{
-                    let v = widen(values[homes[n] * {n_quads} + min(t % {period}, {n_quads - 1})]);
-                    {each_query(lambda f, i: f"mix{f}[{i}] += v * shares[{f * THREADS} + n][{i}];")}
+                let own_quad = min(t % {period}, {n_quads - 1});
+                for (var n = t / {period}; n < min({THREADS}, stop - block); n += {len(loads) * apart}) {{
+                    {each(loads, lambda j: f"let v{j} = values[homes[n + {j * apart}] * {n_quads} + own_quad];")}
+                    {each(loads, mix)}
                 }}
                 workgroupBarrier();
             }}
@@ -230,7 +277,12 @@ def attend(kernel: Attend, target: Target) -> Shader:
 
 def merge(kernel: Merge, target: Target) -> Shader:
     size, floats = kernel.size, summary_floats(kernel.size)
-    summaries = f"for (var at = first; at < first + step_table[{N_SPLITS}] * {floats}; at += {floats})"
+    splits = range(target.n_splits)
+
+    def load(s: int) -> str:
+        at = f"first + {s * floats}"
+        return f"let s{s} = vec3f(x[{at} + n], x[{at} + {cached_size(size) + 1}], x[{at} + {cached_size(size)}]);"
+
     return build(
         target,
         (target.n_rows, kernel.n_heads, ceil_div(size, THREADS)),
@@ -239,13 +291,11 @@ def merge(kernel: Merge, target: Target) -> Shader:
         body=f"""
             let n = group.z * {THREADS} + t;
             if (group.x >= step_table[{N_TOKENS}] || n >= {size}) {{ return; }}
-            let first = (group.x * {kernel.n_heads} + group.y) * step_table[{N_SPLITS}] * {floats};
+            let first = (group.x * {kernel.n_heads} + group.y) * {len(splits) * floats};
+            {each(splits, load)}
             var peak = {LOWEST};
-            {summaries} {{ peak = max(peak, x[at + {cached_size(size)}]); }}
+            {each(splits, lambda s: f"peak = max(peak, s{s}.z);")}
             var sums = vec2f();
-            {summaries} {{
-                let share = exp(max(x[at + {cached_size(size)}] - peak, -100.0));
-                sums += share * vec2f(x[at + n], x[at + {cached_size(size) + 1}]);
-            }}
+            {each(splits, lambda s: f"sums += exp(max(s{s}.z - peak, -100.0)) * s{s}.xy;")}
             out[group.x * {stride(kernel.n_heads * size)} + group.y * {size} + n] = sums.x / sums.y;""",
     )

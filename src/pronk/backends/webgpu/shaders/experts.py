@@ -5,6 +5,8 @@ from pronk.backends.common.gpu.step import N_TOKENS, POSITION
 from pronk.backends.webgpu.shaders.shader import LOWEST, THREADS, Shader, Target, build, count, quads, when
 from pronk.model.runner import PAGE_SIZE
 
+ROUTED = {"chosen": "i32", "shares": "f32"}
+
 
 def running_mean(kernel: RunningMean, target: Target) -> Shader:
     """A thread walks down one column, as a chunk may carry on from one before it in the same batch."""
@@ -29,45 +31,56 @@ def running_mean(kernel: RunningMean, target: Target) -> Shader:
     )
 
 
-def route(kernel: Route, target: Target) -> Shader:
-    """Each expert counts those that beat it. Scores compare as integers, so even NaN gets a rank of its own."""
+def routing(kernel: Route, scores: str) -> str:
+    """`route(row)` does the kernel's work, and `ranked(row, n)` gives the nth expert. All threads must call either."""
     own_experts = f"for (var e = t; e < {kernel.n_experts}; e += {THREADS})"
+    n_counted = kernel.top_k if kernel.renormalise else kernel.n_experts
+    return f"""
+        var<workgroup> winner: i32;
+        fn score_bits(row: i32, e: i32) -> i32 {{ return {scores}[row * {quads(kernel.n_experts)} + e / 4][e % 4]; }}
+        fn score(row: i32, e: i32) -> f32 {{ return bitcast<f32>(score_bits(row, e)); }}
+        // Scores compare as integers, so that even NaN gets a rank of its own.
+        fn ordered(bits: vec4i) -> vec4i {{ return select(bits, -(bits & vec4i(0x7fffffff)), bits < vec4i()); }}
+        fn rank_of(row: i32, e: i32) -> i32 {{
+            let own = ordered(vec4i(score_bits(row, e)));
+            var ahead = vec4i();
+            for (var quad = 0; quad < {ceil_div(kernel.n_experts, 4)}; quad++) {{
+                let theirs = ordered({scores}[row * {quads(kernel.n_experts)} + quad]);
+                let beats = select(theirs > own, four(quad * 4) < vec4i(e), theirs == own);
+                ahead += select(vec4i(), vec4i(beats), four(quad * 4) < vec4i({kernel.n_experts}));
+            }}
+            return ahead.x + ahead.y + ahead.z + ahead.w;
+        }}
+        fn ranked(row: i32, n: i32) -> i32 {{
+            {own_experts} {{ if (rank_of(row, e) == n) {{ winner = e; }} }}
+            workgroupBarrier();
+            return winner;
+        }}
+        fn route(row: i32) {{
+            var peak = {LOWEST};
+            {own_experts} {{ peak = max(peak, score(row, e)); }}
+            peak = max_across(vec4f(peak), 1).x;
+            var total = 0.0;
+            {own_experts} {{ if (rank_of(row, e) < {n_counted}) {{ total += exp(score(row, e) - peak); }} }}
+            total = sum_across(vec4f(total), 1).x;
+            {own_experts} {{
+                let rank = rank_of(row, e);
+                if (rank < {kernel.top_k}) {{
+                    chosen[row * {kernel.top_k} + rank] = e;
+                    shares[row * {kernel.top_k} + rank] = exp(score(row, e) - peak) / total;
+                }}
+            }}
+        }}"""
+
+
+def route(kernel: Route, target: Target) -> Shader:
     return build(
         target,
         (target.n_rows, 1, 1),
-        reads={"x": "i32"},
-        writes={"chosen": "i32", "shares": "f32"},
-        helpers=f"""
-            var<workgroup> ranks: array<i32, {kernel.n_experts}>;
-            fn ordered(bits: i32) -> i32 {{ return select(bits, -(bits & 0x7fffffff), bits < 0); }}""",
-        body=f"""
-            if (group.x >= {count(kernel.rows)}) {{ return; }}
-            let at = group.x * {stride(kernel.n_experts)};
-            var peak = {LOWEST};
-            {own_experts} {{
-                let own = ordered(x[at + e]);
-                var rank = 0;
-                for (var other = 0; other < {kernel.n_experts}; other++) {{
-                    let theirs = ordered(x[at + other]);
-                    rank += i32(theirs > own || (theirs == own && other < e));
-                }}
-                ranks[e] = rank;
-                peak = max(peak, bitcast<f32>(x[at + e]));
-            }}
-            peak = max_across(vec4f(peak), 1).x;
-            var total = 0.0;
-            {own_experts} {{
-                if (ranks[e] < {kernel.top_k if kernel.renormalise else kernel.n_experts}) {{
-                    total += exp(bitcast<f32>(x[at + e]) - peak);
-                }}
-            }}
-            total = sum_across(vec4f(total), 1).x;
-            {own_experts} {{
-                if (ranks[e] < {kernel.top_k}) {{
-                    chosen[group.x * {kernel.top_k} + ranks[e]] = e;
-                    shares[group.x * {kernel.top_k} + ranks[e]] = exp(bitcast<f32>(x[at + e]) - peak) / total;
-                }}
-            }}""",
+        reads={"x": "vec4i"},
+        writes=ROUTED,
+        helpers=routing(kernel, "x"),
+        body=f"if (group.x < {count(kernel.rows)}) {{ route(group.x); }}",
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from itertools import accumulate
 
-from pronk.backends.common.gpu.kernels import TILE_ROWS, Product, Slab, ceil_div
+from pronk.backends.common.gpu.kernels import TILE_ROWS, Product, Slab, ceil_div, stride
 from pronk.backends.common.tiles import QUADS, STRIP, padded_rows
-from pronk.backends.webgpu.shaders import unpack
+from pronk.backends.webgpu.shaders import adapters, experts, unpack
 from pronk.backends.webgpu.shaders.shader import (
     THREADS,
     Shader,
@@ -46,6 +46,9 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
     reads |= {
         "residual": when(kernel.adds, "vec4f"),
         "members" if kernel.tiled else "chosen": when(kernel.n_experts, "i32"),
+        "scores": when(kernel.route, "vec4i"),
+        "low": when(kernel.adapted, "f32"),
+        **{f"adapters{n}": "i32" for n in range(len(kernel.adapted))},
     }
     for n, slab in enumerate(kernel.slabs):
         reads |= {f"weights{n}": unpack.element(slab), f"bias{n}": when(kernel.biased[n], "vec4f")}
@@ -71,7 +74,7 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
         target,
         (across, starts[-1], 1),
         reads=reads,
-        writes={f"out{n}": "vec4f" for n in range(len(outputs))},
+        writes={f"out{n}": "vec4f" for n in range(len(outputs))} | (experts.ROUTED if kernel.route else {}),
         helpers=f"""
             var<private> output: i32;
             var<private> expert: i32;
@@ -80,6 +83,7 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
             fn store(row: i32, band: i32, first: vec4f, second: vec4f) {{ {_switch(kernel, store)} }}
             {helpers}""",
         body=f"""
+            {unpack.set_up(kernel.slabs)}
             var base = 0;
             {each(range(len(outputs)), claim)}
             let top = (group.y - base) * {group_bands};
@@ -95,7 +99,7 @@ def _few_rows(kernel: Product, target: Target) -> Shader:
     """A workgroup has one tile and one row. Rows vary fastest, so that those after the first find the tile cached."""
     n_columns = kernel.slabs[0].n_columns
     n_strips = n_columns // STRIP
-    fits = n_strips * (STRIP + 4) + 16 * THREADS <= target.traits.workgroup_bytes
+    fits = n_strips * (STRIP + 4) + 20 * THREADS <= target.traits.workgroup_bytes
     packed = [
         target.traits.packed_dot and fits and isinstance(slab.format, BlockFormat) and not slab.format.table
         for slab in kernel.slabs
@@ -105,24 +109,35 @@ def _few_rows(kernel: Product, target: Target) -> Shader:
         var<workgroup> packed_scales: array<f32, {n_strips}>;
         fn quantize(at: i32) {{
             for (var strip = t; strip < {n_strips}; strip += {THREADS}) {{
-                var peaks = vec4f(1e-30);
+                var peaks = bitcast<vec4u>(vec4f(1e-30));  // as integers, so that a NaN wins
                 {each(range(QUADS), lambda q: f"let v{q} = input(at, strip * {QUADS} + {q});")}
-                {each(range(QUADS), lambda q: f"peaks = max(peaks, abs(v{q}));")}
-                let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+                {each(range(QUADS), lambda q: f"peaks = max(peaks, bitcast<vec4u>(v{q}) & vec4u(0x7fffffff));")}
+                let peak = bitcast<f32>(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
                 {each(range(QUADS), lambda q: f"packed[{q * n_strips} + strip] = pack4x8snorm(v{q} / peak);")}
                 packed_scales[strip] = peak / 127.0;
             }}
             workgroupBarrier();
         }}"""
 
+    def adapt(n: int) -> str:
+        """An adapter's change is linear, so each thread adds a few ranks' share of it to its own share of the sum."""
+        slab, number = kernel.slabs[n], kernel.adapted.index(n)
+        low = f"row * {stride(len(kernel.adapted) * kernel.rank)} + {number * kernel.rank}"
+        first_column = f"{slab.first} + band * 4"
+        return adapters.expanding(number, kernel.rows, slab.width, "low", low, first_column, BANDS)
+
     def partial_sum(n: int) -> str:
-        return f"""fn partial{n}(at: i32, band: i32) -> vec4f {{
+        return f"""fn partial{n}(row: i32, at: i32, band: i32) -> vec4f {{
             let own = {_expert_band(kernel.slabs[n])};
             var total = vec4f();
             {_accumulate(kernel.slabs[n], n, packed[n])}
+            {adapt(n) if n in kernel.adapted else ""}
             return total;
         }}"""
 
+    choose = f"""
+        expert = ranked(row / {kernel.spread}, row % {kernel.spread});
+        if (group.y == 0 && row % {kernel.spread} == 0) {{ route(row / {kernel.spread}); }}"""
     return _build(
         kernel,
         target,
@@ -130,18 +145,20 @@ def _few_rows(kernel: Product, target: Target) -> Shader:
         TILE_ROWS // 4,
         helpers=normaliser(kernel.norm, n_columns)
         + when(any(packed), quantize)
+        + when(kernel.adapted, adapters.HELPERS)
+        + (experts.routing(kernel.route, "scores") if kernel.route else "")
         + each(range(len(packed)), partial_sum),
         body=f"""
             let row = group.x;
             if (row >= {count(kernel.rows)}) {{ return; }}
-            {when(kernel.n_experts, "expert = chosen[row];")}
+            {when(kernel.n_experts, choose if kernel.route else "expert = chosen[row];")}
             let at = row / {kernel.spread} * {quads(n_columns)};
             let band = top + t % {BANDS};
             measure(at);
             {when(any(packed), "quantize(at);")}
             var first = vec4f();
-            {_switch(kernel, lambda n: f"first = partial{n}(at, band);")}
-            var second = {"partial1(at, band)" if kernel.gated else "vec4f()"};
+            {_switch(kernel, lambda n: f"first = partial{n}(row, at, band);")}
+            var second = {"partial1(row, at, band)" if kernel.gated else "vec4f()"};
             first = sum_across(first, {BANDS});
             {when(kernel.gated, f"second = sum_across(second, {BANDS});")}
             if (t < {BANDS}) {{ store(row, band, first, second); }}""",
@@ -156,12 +173,15 @@ def _accumulate(slab: Slab, n: int, packed: bool) -> str:
             total += input(at, quad) * read{n}(own, quad) + input(at, quad + 1) * read{n}(own, quad + 1);
         }}"""
     n_strips, per_group = slab.n_columns // STRIP, form.group // 4
-    flip, zero = (0x80808080, 0) if form.bits == 8 else (0, form.zero)  # codes must be signed bytes
+    flip, zero = (0x80808080, 0) if packed and form.bits == 8 else (0, form.zero)  # packed codes are signed
 
     def float_quad(q: int) -> str:
+        by_codes = f"""
+            let codes = codes{n}(own, strip, {q});
+            dots += v * BYTE_PLACES * mat4x4f({", ".join(f"unshifted(codes[{r}])" for r in range(4))});"""
         return f"""{{
             let v = input(at, strip * {QUADS} + {q});
-            dots += v * levels{n}(own, strip, {q});
+            {f"dots += v * levels{n}(own, strip, {q});" if form.table else by_codes}
             sum += add_lanes(v);
         }}"""
 
@@ -175,7 +195,7 @@ def _accumulate(slab: Slab, n: int, packed: bool) -> str:
 
     def group(first: int) -> str:
         addend = when(form.dmin_at is not None, " + f.addend * f32(sum)")
-        dots = f"vec4f(dots - {zero} * sum)" if packed else "dots"
+        dots = f"vec4f(dots - {zero} * sum)" if packed else "dots" if form.table else f"(dots - {zero}.0 * sum)"
         return f"""{{
             let f = factors{n}(own, strip, {first});
             {"var dots = vec4i(); var sum = 0;" if packed else "var dots = vec4f(); var sum = 0.0;"}

@@ -135,6 +135,11 @@ def each(items: Iterable[Item], text: Callable[[Item], str]) -> str:
     return "\n".join(map(text, items))
 
 
+def gather(array: str, indices: str) -> str:
+    """Four elements of an array, by a vec4i. They need no alignment."""
+    return f"vec4({', '.join(f'{array}[({indices}).{lane}]' for lane in 'xyzw')})"
+
+
 def count(rows: Rows) -> str:
     return f"step_table[{rows.word}] * {rows.copies}"
 

@@ -4,9 +4,11 @@ A thread takes a *band* of four adjacent rows, so each load is 16 bytes and each
 A *quad* is four adjacent columns.
 """
 
+from collections.abc import Sequence
+
 from pronk.backends.common.gpu.kernels import TILE_ROWS, Slab
 from pronk.backends.common.tiles import FLOAT_COLUMNS, QUADS, STRIP, TileLayout, round_up
-from pronk.backends.webgpu.shaders.shader import when
+from pronk.backends.webgpu.shaders.shader import each, gather, when
 from pronk.quant.formats import BF16, F16, F32, BlockFormat, FloatFormat, field_bits
 
 BANDS = TILE_ROWS // 4  # in a tile
@@ -16,8 +18,9 @@ struct Factors { scale: vec4f, addend: vec4f }
 fn halves(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
 fn shorts(words: vec2u) -> vec4u { return (words.xxyy >> vec4u(0, 16, 0, 16)) & vec4u(0xffff); }
 fn bytes(word: u32) -> vec4u { return (vec4u(word) >> vec4u(0, 8, 16, 24)) & vec4u(0xff); }
-// Converting an integer is slow on most GPUs. The usual 2 ** 23 would lose the code to a driver that reorders sums.
-fn plus_256(code: vec4u) -> vec4f { return bitcast<vec4f>((code << vec4u(15)) | vec4u(0x43800000)); }
+// Bytes where they lie, since Apple's shifts are slow: times `BYTE_PLACES`, these are their values.
+fn unshifted(word: u32) -> vec4f { return vec4f(vec4u(word) & vec4u(0xff, 0xff00, 0xff0000, 0xff000000)); }
+const BYTE_PLACES = 1.0 / vec4f(1.0, 256.0, 65536.0, 16777216.0);
 fn half_of(words: vec4u, band: i32) -> vec2u { return select(words.xy, words.zw, (band & 1) == 1); }
 """
 
@@ -28,6 +31,17 @@ def element(slab: Slab) -> str:
 
 def n_quads(slab: Slab) -> int:
     return round_up(slab.n_columns, FLOAT_COLUMNS) // 4
+
+
+def set_up(slabs: Sequence[Slab]) -> str:
+    """What all threads must run before any reads these slabs: tables of levels go to workgroup memory."""
+    levels = [
+        f"table{n}[{code}] = {level}.0;"
+        for n, slab in enumerate(slabs)
+        if isinstance(slab.format, BlockFormat)
+        for code, level in enumerate(slab.format.table or ())
+    ]
+    return when(levels, f"if (t == 0) {{ {each(levels, str)} }} workgroupBarrier();")
 
 
 def reader(slab: Slab, n: int) -> str:
@@ -65,10 +79,7 @@ def _block_reader(form: BlockFormat, n_columns: int, n: int) -> str:
             let at = block + {layout.codes_at // 16} + strip % {strips} * {layout.strip_bytes // 16} + own;
             return {planes};
         }}
-        fn level{n}(word: u32) -> vec4f {{
-            let code = bytes(word);
-            {_level(form)}
-        }}
+        {_level(form, n)}
         fn levels{n}(band: i32, strip: i32, quad: i32) -> mat4x4f {{
             let words = codes{n}(band, strip, quad);
             return mat4x4f({", ".join(f"level{n}(words[{r}])" for r in range(4))});
@@ -82,14 +93,12 @@ def _block_reader(form: BlockFormat, n_columns: int, n: int) -> str:
         }}"""
 
 
-def _level(form: BlockFormat) -> str:
+def _level(form: BlockFormat, n: int) -> str:
     if not form.table:
-        return f"return plus_256(code) - {256 + form.zero}.0;"
-    words = [int.from_bytes(bytes(level + 128 for level in form.table[at : at + 4]), "little") for at in (0, 4, 8, 12)]
-    pairs = [f"select(vec4u({words[at]}u), vec4u({words[at + 1]}u), (code & vec4u(4)) != vec4u())" for at in (0, 2)]
+        return f"fn level{n}(word: u32) -> vec4f {{ return unshifted(word) * BYTE_PLACES - {form.zero}.0; }}"
     return f"""
-        let packed = select({pairs[0]}, {pairs[1]}, code > vec4u(7));
-        return plus_256((packed >> ((code & vec4u(3)) * 8u)) & vec4u(0xff)) - {256 + 128}.0;"""
+        var<workgroup> table{n}: array<f32, {len(form.table)}>;
+        fn level{n}(word: u32) -> vec4f {{ let code = bytes(word); return {gather(f"table{n}", "code")}; }}"""
 
 
 def _block_factors(layout: TileLayout, n: int) -> str:
