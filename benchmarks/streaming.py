@@ -18,6 +18,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 import pronk
 
 PROMPT, N_NEW = list(range(1000, 1064)), 12
@@ -27,10 +29,12 @@ def measure(path, limit, cold):
     model = pronk.load(path, device="cpu", memory_limit=limit or None, speculate=False)
     if (streamer := model._driver._engine._runner._streamer) and cold:
         keep_cold(streamer)
+    before = psutil.Process().io_counters().read_bytes
     out = model.generate(PROMPT, max_tokens=N_NEW + 1, seed=1, ignore_eos=True, logprobs=5)
     return {
         "rate": N_NEW / out.timings.generate_seconds,
         "streamed": streamer.streamed_bytes if streamer else 0,
+        "from_disk": (psutil.Process().io_counters().read_bytes - before) / (N_NEW + 1),
         "file": streamer and streamer._file._file.name,
         "peak": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024,
         "digest": hashlib.sha256(repr(out.logprobs).encode()).hexdigest(),
@@ -52,13 +56,13 @@ def keep_cold(streamer):
     streamer.holding = then_dropping
 
 
-def read_rate(path, cold, flags=0):
-    descriptor, buffer = os.open(path, os.O_RDONLY | flags), mmap.mmap(-1, 1 << 20 + 4 * bool(flags))
-    if cold:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+def read_rate(path, cold, flags):
+    """A cold read drops what is behind it, as the streaming did, so that both use the same memory again."""
+    descriptor, buffer = os.open(path, os.O_RDONLY | flags), mmap.mmap(-1, 1 << (24 if cold else 20))
     began = time.perf_counter()
     while os.readv(descriptor, [buffer]) == len(buffer):
-        pass
+        if cold:
+            os.posix_fadvise(descriptor, 0, os.lseek(descriptor, 0, os.SEEK_CUR), os.POSIX_FADV_DONTNEED)
     seconds = time.perf_counter() - began
     os.close(descriptor)
     return Path(path).stat().st_size / seconds
@@ -79,6 +83,7 @@ def main(name, limit, cold):
     plainly = max(read_rate(again["file"], cold, flags) for flags in (0, os.O_DIRECT * cold))
     print(f"{name} under {limit}: peak {max(first['peak'], again['peak']) / 1e6:,.0f} MB, the same bits")
     print(f"{again['rate']:.1f} tok/s against {whole['rate']:.1f} in memory; {again['streamed'] / 1e6:,.0f} MB a token")
+    print(f"{again['from_disk'] / 1e6:,.0f} MB a step came from the disk")
     print(f"streamed at {streamed / 1e9:.2f} GB/s; the file reads at {plainly / 1e9:.2f} GB/s")
 
 
