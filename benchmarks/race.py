@@ -19,7 +19,7 @@ class Race:
     bound: str = ""  # what `limit` is
     limit: Timer | None = None  # the least that the work could take
     tokens: int = 0  # if the result is a rate
-    rounds: int = 5  # fewer where they are slow. A single round has no trial before it
+    rounds: int = 5  # fewer where they are slow. In a single round, the peer's trial is its result
 
 
 @dataclass
@@ -68,19 +68,20 @@ def each_attention(theirs, choices=(True, False)):
 def measure(race, rounds=None):
     """Without its peer installed, pronk runs alone."""
     rounds, trials, peer, theirs = rounds or race.rounds, {}, race.peer, None
-    try:
-        trials = {setting: _after_pause(each) for setting, each in race.theirs.items()}
-    except ModuleNotFoundError as error:
-        peer += f" (needs {error.name})"
+    for setting, each in race.theirs.items():
+        try:
+            trials[setting] = _after_pause(each)
+        except ModuleNotFoundError as error:
+            peer = f"{race.peer} (needs {error.name})"
     if trials:
+        if race.rounds > 1 and (first := next(iter(trials))) != min(trials, key=trials.get):
+            trials[first] = _after_pause(race.theirs[first])  # it may have lost only by running cold
         best = min(trials, key=trials.get)
-        peer, theirs = ", ".join(filter(None, [peer, best])), race.theirs[best]
-    first = _after_pause(race.ours), race.limit and _after_pause(race.limit), min(trials.values(), default=None)
-    timers = race.ours, race.limit, theirs
-    if race.rounds == rounds == 1:
-        seconds = [first]
-    else:
-        seconds = [[each and _after_pause(each) for each in timers] for _ in range(rounds)]
+        peer = ", ".join(filter(None, [race.peer, best]))
+        theirs = partial(trials.get, best) if race.rounds == rounds == 1 else race.theirs[best]
+    for each in filter(None, (race.ours, race.limit)):
+        each()
+    seconds = [[each and _after_pause(each) for each in (race.ours, race.limit, theirs)] for _ in range(rounds)]
     ours, limit, theirs = (list(filter(None, column)) for column in zip(*seconds, strict=True))
     return Result(race.work, peer, race.bound, race.tokens, ours, theirs, limit)
 

@@ -32,13 +32,12 @@ def batch(name, sequences, new):
 
 
 def long_reply(rig):
-    return replace(contest(rig, llama2c_gguf(), prompt=3, new=613).generation(), rounds=1)
+    return replace(contest(rig, llama2c_gguf(), prompt=3, new=419).generation(), rounds=1)
 
 
 GROUPS = [
     both("gemma3-q8_0", prompt=211, new=23),
-    both("qwen2-q4_k_m", prompt=77, new=13)
-    | {"prompt/api/short": partial(prompts, "qwen2-q4_k_m", {"prompt": 7, "new": 0})},
+    both("qwen2-q4_k_m", prompt=77, new=13),
     both("llama3-q4_k_m", prompt=45, new=9),
     both("starcoder2-q4_0", prompt=91, new=19),
     both("qwen3-bf16", prompt=173, new=29),
@@ -53,6 +52,7 @@ GROUPS = [
     both("gemma3-q8_0", ("long-prompt", "long-generate"), depth=1056, prompt=59, new=13),  # past its window
     {
         "long-generate/api/reply": long_reply,
+        "prompt/api/short": partial(prompts, "qwen2-q4_k_m", {"prompt": 7, "new": 0}),
         # As in a chat, what is cached ends inside a page.
         "prompt/api/next-turn": partial(prompts, "qwen3-q8_0", {"depth": 401, "prompt": 13, "new": 0}),
     },

@@ -94,6 +94,6 @@ GROUPS = [
         "constraint/cli/first": first_constraint,
         "constraint/api/extract": partial(extraction, through_api, 1, 5),
         "constraint/server/extract": partial(extraction, through_server, 3, 3),
-        "constraint/cli/extract": partial(extraction, through_command, 11, 1),
+        "constraint/cli/extract": partial(extraction, through_command, 11, 2),
     }
 ]

@@ -44,10 +44,9 @@ def encode(n_characters, rig):
     def by_library(tokenizer):
         return tokenizer.encode_batch_fast([text])[0].ids
 
-    settings = {"tokenizers": timer(by_library, library())}
-    if is_small := n_characters < 1_000_000:  # llama.cpp is the slower at these sizes, so it is spared the largest
-        settings["llama.cpp"] = lambda: timed(vocabulary().encode, text)
-    return Race(f"{n_characters:,} characters", timer(ours().encode, text), "", settings, rounds=5 if is_small else 1)
+    settings = {"tokenizers": timer(by_library, library()), "llama.cpp": lambda: timed(vocabulary().encode, text)}
+    rounds = 5 if n_characters < 1_000_000 else 1
+    return Race(f"{n_characters:,} characters", timer(ours().encode, text), "", settings, rounds=rounds)
 
 
 def decode(rig):
