@@ -1,8 +1,8 @@
 """Put load on `pronk serve`, on loopback.
 
-    python benchmarks/server_load.py rate MODEL --clients 16    tokens a second, against the Python API's
-    python benchmarks/server_load.py stall MODEL                the gaps in other streams while a long prompt arrives
-    python benchmarks/server_load.py soak MODEL --seconds 600   64 mixed clients that disconnect at random
+    python -m benchmarks.server_load rate MODEL --clients 16    tokens a second, against the Python API's
+    python -m benchmarks.server_load stall MODEL                the gaps in other streams while a long prompt arrives
+    python -m benchmarks.server_load soak MODEL --seconds 600   64 mixed clients that disconnect at random
 
 With --peer PORT, `rate` also measures another OpenAI server that is listening on this machine.
 """
@@ -12,40 +12,22 @@ import json
 import random
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 import pronk
+from benchmarks.servers import pronk_server
 
 WORDS = ["the", "a", "of", "and", "to", "in", "is", "was", "he", "she", "it", "on", "at", "by", "day", "man", "way"]
-
-
-@contextmanager
-def server(model, *flags):
-    """Gives the port and the process."""
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
-        command = [sys.executable, "-c", "import pronk.cli; raise SystemExit(pronk.cli.main())", "serve", model]
-        with subprocess.Popen([*command, "--port", "0", *flags], stderr=file) as process:
-            try:
-                while not (found := re.search(r"at http://\S+:(\d+)", log.read_text())):
-                    if process.poll() is not None:
-                        sys.exit(log.read_text())
-                    time.sleep(0.05)
-                yield int(found[1]), psutil.Process(process.pid)
-            finally:
-                process.kill()
 
 
 def send(port, path, body=None):
@@ -75,7 +57,7 @@ def stream(port, prompt, n_tokens, arrivals=None, done=None):
 
 
 def rate(args):
-    with pronk.load(args.model, speculate=False) as model, server(args.model, "--no-speculate") as (port, _):
+    with pronk.load(args.model, speculate=False) as model, pronk_server(args.model, "--no-speculate") as (port, _):
         options = {"max_tokens": args.tokens, "temperature": 0, "ignore_eos": True}
 
         def over_http(port):
@@ -106,7 +88,7 @@ def percentiles(seconds):
 
 
 def stall(args):
-    with server(args.model, "--no-speculate") as (port, _), ThreadPoolExecutor(args.clients + 1) as pool:
+    with pronk_server(args.model, "--no-speculate") as (port, _), ThreadPoolExecutor(args.clients + 1) as pool:
 
         def first_token(n_words):
             started, arrivals = time.perf_counter(), []
@@ -169,7 +151,7 @@ def words_of(response):
 
 def soak(args):
     requests, outcomes, memory = list(mixed_requests()), [], []
-    with server(args.model) as (port, process), ThreadPoolExecutor(64) as pool:
+    with pronk_server(args.model) as (port, process), ThreadPoolExecutor(64) as pool:
 
         def ask(number, patience=None):
             with closing(send(port, *requests[number])) as connection:
@@ -193,7 +175,7 @@ def soak(args):
         clients += [pool.submit(client) for _ in range(64)]
         for _ in range(10):
             time.sleep(args.seconds / 10)
-            memory.append(process.memory_info().rss >> 20)
+            memory.append(psutil.Process(process.pid).memory_info().rss >> 20)
         for each in clients:
             each.result()
         time.sleep(1)

@@ -1,7 +1,7 @@
 """Check that lm-evaluation-harness scores each item through `pronk serve` as it does through transformers.
 
     pip install "lm-eval[api]" accelerate
-    python benchmarks/server_scores.py MODEL_FOLDER
+    python -m benchmarks.server_scores MODEL_FOLDER
 
 The tasks are made here, from arithmetic: one of multiple choice and one of generation. Both sides use float32.
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 
 import lm_eval
 import numpy as np
-from server_load import server
+
+from benchmarks.servers import pronk_server
 
 TOLERANCE = 1e-3
 
@@ -45,7 +46,7 @@ def answers(folder, backend, settings, **options):
 def main(model):
     with tempfile.TemporaryDirectory() as folder:
         expected, expected_texts = answers(folder, "hf", {"pretrained": model, "dtype": "float32"}, device="cpu")
-        with server(model, "--quantize", "f32", "--alias", "tested") as (port, _):
+        with pronk_server(model, "--quantize", "f32", "--alias", "tested") as (port, _):
             settings = {"model": "tested", "base_url": f"http://127.0.0.1:{port}/v1/completions", "num_concurrent": 2}
             scores, texts = answers(folder, "local-completions", settings, batch_size=4)
     gap, greedy = np.abs(scores - expected)[..., 0].max(), (scores == expected)[..., 1]

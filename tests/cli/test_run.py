@@ -124,7 +124,7 @@ for command in {[[], *([name] for name in COMMANDS)]}:
         main([*command, "--help"])
     except SystemExit as exit:
         assert not exit.code
-assert not sys.modules.keys() & {{"numpy", "llvmlite", "jinja2", "tokenizers", "fastapi", "huggingface_hub"}}
+assert not sys.modules.keys() & {{"numpy", "llvmlite", "jinja2", "tokenizers", "starlette", "huggingface_hub"}}
 """
     subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)
 

@@ -71,7 +71,7 @@ class Server:
 @contextmanager
 def serve(*arguments):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
-        command = [sys.executable, "-c", "import pronk.cli; raise SystemExit(pronk.cli.main())", "serve"]
+        command = [sys.executable, "-m", "pronk", "serve"]
         process = subprocess.Popen([*command, *map(str, arguments), "--port", "0"], stderr=file)
         try:
             wait_until(lambda: "at http://" in log.read_text() or process.poll() is not None)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 import pronk
 from pronk.server.app import create_app

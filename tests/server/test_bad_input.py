@@ -93,8 +93,8 @@ def test_a_body_that_is_no_json_object(tiny, usual, body):
     assert answer.status == 400 and "JSON" in answer.json["error"]["message"]
 
 
-def test_a_byte_order_mark_nulls_and_harmless_fields_are_accepted(tiny):
-    body = '{"prompt": "a", "max_tokens": 1, "user": "me", "best_of": null, "unheard_of": null}'
+def test_a_byte_order_mark_nulls_whole_floats_and_harmless_fields_are_accepted(tiny):
+    body = '{"prompt": "a", "max_tokens": 1.0, "user": "me", "best_of": null, "unheard_of": null}'
     assert tiny.call(TEXT, body.encode("utf-8-sig")).status == 200
 
 

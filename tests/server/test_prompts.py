@@ -1,10 +1,12 @@
 """What reaches the engine, from every route that generates."""
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 import pronk
 from pronk.server.app import create_app
+from pronk.server.catalog import Target
+from pronk.server.dialects.completions import CompletionBody
 from tests.shared import data
 
 BODIES = {
@@ -66,3 +68,9 @@ def test_only_requests_of_one_salt_share_the_cache(model, post, path):
 
     n_cached(None)
     assert n_cached("mine") == n_cached("yours") == 0 < n_cached("mine")
+
+
+def test_repeated_stops_are_dropped_before_each_prompt_gets_them(model):
+    body = CompletionBody.read({"prompt": ["a", "b"], "stop": ["", "x"] * 999, "stop_token_ids": [5] * 999})
+    for request in body.exchange(Target("", model)).requests:
+        assert (request.options["stop"], request.options["stop_token_ids"]) == (["", "x"], [5])

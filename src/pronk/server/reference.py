@@ -1,13 +1,18 @@
 """The OpenAPI description, and a page that shows it without scripts or any outside host."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 from jinja2 import Environment
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
+from starlette.routing import Route
 
 from pronk.server.dialects.bodies import Json, Part
 
 _REFERENCE = "#/components/schemas/{model}"
+_RESPONSES = {
+    "200": {"description": "The answer"},
+    "4XX": {"description": "A mistake, in the dialect's own error shape"},
+}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8"><meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
@@ -45,15 +50,41 @@ STYLE = (
 )
 
 
-def operation(body: type[Part]) -> Json:
-    """What OpenAPI says of a route that takes `body`."""
-    content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
-    return {"requestBody": {"required": True, "content": content}}
+class Operation(Route):
+    """A route that describes itself. It is a POST if it takes a `body`. `query` names its optional parameters."""
+
+    def __init__(
+        self,
+        path: str,
+        summary: str,
+        answer: Callable[..., object],
+        body: type[Part] | None = None,
+        query: Sequence[str] = (),
+    ) -> None:
+        super().__init__(path, answer, methods=["POST" if body else "GET"])
+        self.summary, self.body, self.query = summary, body, query
+
+    def description(self) -> Json:
+        places = dict.fromkeys(self.param_convertors, "path") | dict.fromkeys(self.query, "query")
+        parameters = [
+            {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+            for name, place in places.items()
+        ]
+        about = {"summary": self.summary, "parameters": parameters, "responses": _RESPONSES}
+        if not self.body:
+            return {"get": about}
+        content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=self.body.__name__)}}}
+        return {"post": about | {"requestBody": {"required": True, "content": content}}}
 
 
-def schemas(bodies: Iterable[type[Part]]) -> Json:
-    found: Json = models_json_schema([(body, "validation") for body in bodies], ref_template=_REFERENCE)[1]["$defs"]
-    return found
+def openapi(operations: Sequence[Operation]) -> Json:
+    bodies: list[tuple[type[Part], JsonSchemaMode]] = [(each.body, "validation") for each in operations if each.body]
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "pronk", "version": "1"},
+        "paths": {each.path_format: each.description() for each in operations},
+        "components": {"schemas": models_json_schema(bodies, ref_template=_REFERENCE)[1]["$defs"]},
+    }
 
 
 def page(api: Json) -> str:

@@ -37,7 +37,7 @@ class Part(BaseModel):
             return given
         if len(given) > _MOST_FIELDS:
             raise ValueError(f"an object may have at most {_MOST_FIELDS} fields")
-        return {name: value for name, value in given.items() if value is not None and name not in cls.harmless}
+        return {name: _plain(value) for name, value in given.items() if value is not None and name not in cls.harmless}
 
     @classmethod
     def read(cls, given: object) -> Self:
@@ -47,6 +47,11 @@ class Part(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise _first_fault(error, given) from None
+
+
+def _plain(value: object) -> object:
+    """JSON has one kind of number, and pandas writes 5 as 5.0 in a column with gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _first_fault(error: ValidationError, body: Json) -> OptionError:
@@ -135,6 +140,9 @@ class Generating(Body):
         given = {name: getattr(self, name) for name in Generating.model_fields.keys() - {"model", "stream", "grammar"}}
         if target.adapter and self.adapter is not None:
             raise OptionError("adapter cannot be given when model names an adapter", "adapter")
+        for name in ("stop", "stop_token_ids"):  # each of a body's prompts has them checked again
+            if isinstance(given[name], list):
+                given[name] = list(dict.fromkeys(given[name]))
         given |= {
             "max_tokens": max_tokens,
             "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},
