@@ -98,5 +98,5 @@ class Contest:
         n_scored = sum(heads.n_heads * heads.size * min(position, heads.window or position) for heads in all_heads)
         kind = "float" if isinstance(decoder.layers[0].attention.out.weight.format, FloatFormat) else "int8"
         self.bandwidths.append(limits.bandwidth())
-        arithmetic = 2 * n_products / limits.peak(kind) + 4 * n_tokens * n_scored / limits.peak("float")
+        arithmetic = 2 * n_products / limits.peak(kind) + 4 * n_tokens * n_scored / limits.peak("int8")
         return max(n_bytes / self.bandwidths[-1], arithmetic)
