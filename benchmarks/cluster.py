@@ -5,6 +5,7 @@ python benchmarks/cluster.py stages MODEL      what a hop costs, how well stages
 """
 
 import argparse
+import asyncio
 import time
 from statistics import median
 
@@ -15,19 +16,30 @@ import ray
 import pronk
 from pronk.backends.common.settings import weight_bytes
 from pronk.cluster import load_cluster
-from pronk.cluster.pipeline import split_layers
+from pronk.cluster.pipeline import layer_sizes, split_layers
 from pronk.cluster.session import loopback_only
+from pronk.engine.request import Request
 from pronk.model.checkpoint import open_checkpoint
 
 OPTIONS = {"threads": 1, "speculate": False, "device": "cpu"}
 rng = np.random.default_rng(0)
 
 
-def speed(model, n_sequences: int, n_tokens: int) -> float:
-    """New tokens a second, over all sequences."""
-    prompts = rng.integers(3, 500, (n_sequences, 1)).tolist()
+def speed(model, n_sequences: int, n_tokens: int, is_streamed: bool = False) -> float:
+    """New tokens a second, over all sequences. As in the server and in batch jobs, each has a coroutine."""
+
+    async def client(prompt: list[int]) -> None:
+        handle = model.submit(Request(prompt, {"max_tokens": n_tokens, "ignore_eos": True, "temperature": 0}))
+        if is_streamed:
+            async for _ in handle:
+                pass
+        await handle.aresults()
+
+    async def clients() -> None:
+        await asyncio.gather(*map(client, rng.integers(3, 500, (n_sequences, 1)).tolist()))
+
     began = time.perf_counter()
-    model.generate_many(prompts, max_tokens=n_tokens, ignore_eos=True, temperature=0, progress=False)
+    asyncio.run(clients())
     return n_sequences * n_tokens / (time.perf_counter() - began)
 
 
@@ -52,17 +64,19 @@ def replicas(source: str, each: int, n_tokens: int, rounds: int) -> None:
 
     def measure(n_tokens: int) -> list[float]:
         limits = [n * min(ray.get([actor.speed.remote(each, n_tokens) for actor in unconnected[:n]])) for n in (1, 2)]
-        return [*limits, speed(one, each, n_tokens), speed(two, 2 * each, n_tokens)]
+        whole = [speed(one, each, n_tokens), speed(two, 2 * each, n_tokens)]
+        began, streamed = time.process_time(), speed(two, 2 * each, n_tokens, is_streamed=True)
+        front = (time.process_time() - began) / (2 * each * n_tokens / streamed) / 2
+        return [*limits, *whole, streamed, front]
 
     with load_cluster(source, **OPTIONS) as one, load_cluster(source, replicas=2, **OPTIONS) as two:
         measure(2)
         rates = np.array([measure(n_tokens) for _ in range(rounds)])
-        began, rate = time.process_time(), speed(two, 2 * each, n_tokens)
-        share = (time.process_time() - began) / (2 * each * n_tokens / rate) / 2
-    print(f"the front takes {share:.1%} of a core for each busy replica")
-    for name, pair in ("unconnected processes", rates[:, :2]), ("replicas", rates[:, 2:]):
+    for name, columns in {"unconnected processes": [0, 1], "replicas": [2, 3], "two streaming": [2, 4]}.items():
+        pair = rates[:, columns]
         figures = "one {:.1f}, two {:.1f} tok/s".format(*np.median(pair, axis=0))
         print(f"{name}, {each} sequences on each: {figures}; {median(pair[:, 1] / pair[:, 0]):.2f}x")
+    print(f"the front takes {median(rates[:, 5]):.1%} of a core for each replica that streams")
 
 
 def stages(source: str, each: int, n_tokens: int, rounds: int) -> None:
@@ -79,9 +93,9 @@ def stages(source: str, each: int, n_tokens: int, rounds: int) -> None:
         rates = np.array([[speed(one, each, n_tokens), speed(two, 2 * each, n_tokens)] for _ in range(rounds)])
         print("{} sequences for each stage: one stage {:.1f}, two {:.1f} tok/s".format(each, *np.median(rates, axis=0)))
     decoder = open_checkpoint(source).decoder
-    layers = range(len(decoder.layers))
-    halves = split_layers([weight_bytes(decoder, layers[n : n + 1]) for n in layers], [1, 1])
-    shares = ", ".join(f"{weight_bytes(decoder, half) / weight_bytes(decoder, layers):.1%}" for half in halves)
+    sizes = layer_sizes(decoder, lends=decoder.head.weight is decoder.embedding.weight)
+    held = [sum(sizes[half.start : half.stop]) for half in split_layers(sizes, [1, 1])]
+    shares = ", ".join(f"{n_bytes / weight_bytes(decoder, range(len(sizes))):.1%}" for n_bytes in held)
     print(f"weights held: {shares}; a token's activations: {4 * decoder.width} bytes")
 
 

@@ -64,7 +64,7 @@ class Deployment:
         self._n_replies += 1
         with self._model.submit(request) as handle:
             yield [await anext(aiter(handle))]
-            deltas, n_sent, ending = handle._job.deltas, 1, asyncio.create_task(handle.aresults())
+            deltas, n_sent, ending = handle.deltas, 1, asyncio.create_task(handle.aresults())
             while not ending.done():
                 await asyncio.wait([ending], timeout=gather_seconds(self._n_replies))
                 if news := deltas[n_sent:]:

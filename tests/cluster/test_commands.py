@@ -1,23 +1,21 @@
 import json
+import os
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
+import ray
 
 from pronk.cli import main
 from pronk.cluster import session
-from tests.cluster.support import PROMPT, long_winded
+from tests.cluster.support import PROMPT, has_ended, long_winded, stories
 from tests.server.process import serve, wait_until
-from tests.shared import data
 
 PRONK = [sys.executable, "-m", "pronk"]
-
-
-def stories():
-    return str(data("stories260K/stories260K.bin"))
 
 
 def hosts(below):
@@ -75,7 +73,7 @@ def test_a_server_starts_its_own_cluster_on_loopback_and_leaves_nothing_behind()
         family = front.children(recursive=True)
         server.process.terminate()
         assert server.process.wait(60) == 0
-        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+        wait_until(lambda: all(map(has_ended, family)))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +91,17 @@ def test_what_the_cluster_cannot_do_is_one_line(cluster, capsys, model, flags, m
     assert message in line
 
 
+def test_auto_finds_the_cluster_of_this_machine(cluster, tmp_path):
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text(cluster.address)  # as `ray start` does; it decides among several
+    environment = {**os.environ, "RAY_TMPDIR": str(tmp_path), "RAY_ADDRESS": ""}
+    flags = ["--ray", "auto", "-t", "0", "--max-tokens", "1"]
+    n_jobs = len(ray._private.state.jobs())
+    done = subprocess.run([*PRONK, "run", stories(), "Once upon a", *flags], capture_output=True, env=environment)
+    assert done.stdout.strip() == b"Once upon a time", done.stderr
+    assert len(ray._private.state.jobs()) == n_jobs + 1
+
+
 @pytest.mark.parametrize("is_listening", [False, True])
 def test_an_address_with_no_cluster_is_refused(is_listening):
     with socket.socket() as own, session.loopback_only():
@@ -103,6 +112,14 @@ def test_an_address_with_no_cluster_is_refused(is_listening):
         done = subprocess.run([*PRONK, "run", stories(), "a", "--ray", address], capture_output=True, timeout=90)
     assert done.returncode == 1
     assert done.stderr.decode().splitlines()[-1].startswith(f"pronk: cannot join a Ray cluster at {address}")
+
+
+def test_a_local_cluster_that_cannot_start_is_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", Mock(side_effect=Exception("The current node timed out.\nSee the logs.")))
+    monkeypatch.setattr(ray, "shutdown", Mock())
+    assert main(["run", stories(), "Once", "--ray"]) == 1
+    assert capsys.readouterr().err == "pronk: cannot start a local Ray cluster: The current node timed out\n"
 
 
 def test_flags_that_need_ray_say_so(capsys, monkeypatch):

@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
@@ -5,10 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pronk.cluster import fleet, replica
+from pronk.cluster.loop import Loop
 from pronk.cluster.pipeline import split_layers
 from pronk.cluster.plan import Plan
 from pronk.cluster.routing import Prefixes, choose, prefix_keys
-from pronk.cluster.slots import even_share
+from pronk.cluster.session import ClusterError
+from pronk.cluster.slots import WorkerLostError, even_share
+from pronk.engine.request import Request
+from pronk.errors import CancelledError
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -52,8 +58,42 @@ def test_tails_are_forgotten_first():
     assert (prefixes.n_held(old), prefixes.n_held(new)) == (2, 2)
 
 
-def test_a_built_in_template_is_not_mistaken_for_a_folder_of_its_name(tmp_path, monkeypatch):
+def test_paths_are_anchored_but_the_template_is_left_to_the_front(tmp_path, monkeypatch):
     (tmp_path / "llama2").mkdir()
     monkeypatch.chdir(tmp_path)
-    plan = Plan.checked("llama2", 1, 1, {"template": "llama2"})
-    assert (plan.source, plan.options["template"]) == (tmp_path / "llama2", "llama2")
+    plan = Plan.checked("llama2", 1, 1, 120, {"template": "llama2", "merge": [("llama2", 0.5), "some/hub-id"]})
+    assert (plan.source, plan.template) == (tmp_path / "llama2", "llama2")
+    assert plan.options["merge"] == [(tmp_path / "llama2", 0.5), "some/hub-id"]
+
+
+def test_work_that_starts_while_the_loop_closes_still_ends():
+    async def linger():
+        try:
+            await asyncio.Event().wait()
+        finally:  # the loop has listed the tasks to cancel, and has yet to stop
+            late.append(loop.start(asyncio.Event().wait()))
+
+    loop, late = Loop(), []
+    early = loop.start(linger())
+    loop.run(asyncio.sleep(0))
+    loop.close()
+    assert early.cancelled() and late[0].cancelled()
+    with pytest.raises(CancelledError, match="closed"):
+        loop.run(asyncio.sleep(0))
+
+
+def test_a_request_that_reaches_a_replica_just_after_it_stopped_is_turned_away():
+    async def arrive_late():
+        stopped = replica.Replica(Plan.checked("model", 1, 1, 120, {}), [])
+        stopped.stop()
+        await asyncio.wait_for(stopped.answer(Request([1]), print, bool), 30)
+
+    with pytest.raises(WorkerLostError):
+        asyncio.run(arrive_late())
+
+
+def test_requests_do_not_wait_for_ever_on_a_restart_that_never_ends(monkeypatch):
+    monkeypatch.setattr(fleet, "START_SECONDS", 0)
+    restarting = fleet.Fleet(Plan.checked("model", 1, 1, 1, {}), [None])
+    with pytest.raises(ClusterError, match="none has restarted within 1 s"):
+        asyncio.run(restarting.run(replica.Replica.describe))

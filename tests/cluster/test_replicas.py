@@ -5,11 +5,11 @@ import pytest
 
 import pronk
 from pronk.cluster import load_cluster
+from pronk.cluster.replica import Replica
 from pronk.cluster.session import ClusterError
-from pronk.engine.driver import CancelledError
 from pronk.engine.request import Request
-from pronk.errors import ContextError, ModelFileError, OptionError, UnsupportedError
-from tests.cluster.support import PROMPT, kill, long_winded, outcome
+from pronk.errors import CancelledError, ContextError, ModelFileError, OptionError, UnsupportedError
+from tests.cluster.support import PROMPT, await_vacancy, kill, long_winded, outcome
 from tests.model.adapters.peft_models import lora
 from tests.server.process import wait_until
 
@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(cluster, folder):
+    await_vacancy()
     with load_cluster(folder, replicas=2, threads=1, adapters={"a": lora("llama").path}) as model:
         yield model
 
@@ -58,6 +59,19 @@ def test_a_prompt_returns_to_the_replica_that_holds_it(model):
     assert [model.generate([*each, 7], max_tokens=2).n_cached_tokens for each in prompts[::-1]] == [96] * 7
 
 
+def test_tokens_travel_seldom_unless_someone_reads_them_as_they_come(model, monkeypatch):
+    ask, n_streams = Replica._ask, []
+
+    def noting(replica, method, *arguments, **keywords):
+        n_streams.extend(arguments if method == "collect" else ())
+        return ask(replica, method, *arguments, **keywords)
+
+    monkeypatch.setattr(Replica, "_ask", noting)
+    text = model.generate(PROMPT, **ENDLESS).text
+    assert not any(n_streams[1:])  # the first call may come before the caller waits
+    assert "".join(model.stream(PROMPT, **ENDLESS)) == text and 1 in n_streams[1:]
+
+
 def test_cancelling_frees_the_replica(model):
     before, handle = model.stats().generated_tokens, model.submit(Request(PROMPT, ENDLESS, n=8))
     next(iter(handle))
@@ -83,6 +97,17 @@ def test_bad_requests_are_refused_as_they_are_submitted(model):
     assert list(model.adapters) == ["a"]
 
 
+def test_a_request_that_a_worker_cannot_read_fails_alone(model):
+    class Unreadable(str):
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    handles = [model.submit(Request(PROMPT, {"max_tokens": 2, "stop": [stop]})) for stop in ("x", Unreadable("x"), "x")]
+    with pytest.raises(ValueError, match="not a number"):
+        handles.pop(1).results()
+    assert all(handle.results() for handle in handles)
+
+
 def test_a_stream_outlives_both_replicas_with_no_gap_and_no_repeat(model, alone):
     for each in (model, alone):
         each.load_adapter("late", lora("llama", 2).path)  # so a restarted replica must be told of it
@@ -96,6 +121,20 @@ def test_a_stream_outlives_both_replicas_with_no_gap_and_no_repeat(model, alone)
     assert not any(stages in workers for stages in model.workers)
     model.unload_adapter("late")
     assert list(model.adapters) == ["a"]
+
+
+def test_an_adapter_that_keeps_replicas_down_can_be_unloaded(model, tmp_path):
+    model.load_adapter("gone", copy := shutil.copytree(lora("llama").path, tmp_path / "gone"))
+    shutil.rmtree(copy)
+    for stages in model.workers:
+        kill(stages[0])
+    with pytest.raises(ClusterError, match=r"no replica is left.*gone"):
+        model.generate(PROMPT, **ENDLESS)
+    with pytest.raises(ClusterError, match="no replica is serving"):
+        model.load_adapter("b", lora("llama").path)
+    model.unload_adapter("gone")
+    wait_until(lambda: model.workers)
+    assert list(model.adapters) == ["a"] and model.generate(PROMPT, max_tokens=1, adapter="a").finish_reason
 
 
 def test_requests_fail_while_no_replica_can_restart_and_then_recover(model, alone, folder):

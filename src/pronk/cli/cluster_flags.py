@@ -19,15 +19,17 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add("--ray", nargs="?", const="local", metavar="ADDRESS", help="join Ray at HOST:PORT or auto, or start it locally")
     add("--replicas", type=positive, metavar="N", help="copies of the model that share the requests (default: 1)")
     add("--stages", type=positive, metavar="N", help="workers that share each copy's layers (default: 1)")
+    add("--stall-seconds", type=positive, metavar="N", help="restart a replica that hangs this long (default: 120)")
 
 
 def open_model(source: str, args: argparse.Namespace, options: LoadOptions) -> AbstractContextManager[Model]:
+    given = {name: value for name in ("replicas", "stages", "stall_seconds") if (value := getattr(args, name))}
     if args.ray is not None:
         from pronk.cluster import load_cluster
 
-        return load_cluster(source, address=args.ray, replicas=args.replicas or 1, stages=args.stages or 1, **options)
-    if args.replicas or args.stages:
-        raise OptionError("--replicas and --stages need --ray")
+        return load_cluster(source, address=args.ray, **given, **options)
+    if given:
+        raise OptionError("--replicas, --stages and --stall-seconds need --ray")
     from pronk.api.load import load
 
     return load(source, **options)

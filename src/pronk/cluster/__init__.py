@@ -20,16 +20,24 @@ if TYPE_CHECKING:
 
 @contextmanager
 def load_cluster(
-    source: str | Path, *, address: str = LOCAL, replicas: int = 1, stages: int = 1, **options: Unpack[LoadOptions]
+    source: str | Path,
+    *,
+    address: str = LOCAL,
+    replicas: int = 1,
+    stages: int = 1,
+    stall_seconds: int = 120,
+    **options: Unpack[LoadOptions],
 ) -> Iterator[ClusterModel]:
     """`pronk.load`, onto `replicas` times `stages` workers. The options hold for each worker.
 
     `address` is HOST:PORT, "auto" for the cluster that this machine is part of, or "local" to start one on loopback.
     If this process has joined a cluster already, that one is used.
+
+    A replica restarts if one of its workers does not answer, or one of its steps does not end, for `stall_seconds`.
     """
     from pronk.cluster.plan import Plan
 
-    plan = Plan.checked(source, replicas, stages, options)
+    plan = Plan.checked(source, replicas, stages, stall_seconds, options)
     with connect(address):
         from pronk.cluster.model import ClusterModel
         from pronk.cluster.slots import reserve

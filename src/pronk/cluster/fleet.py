@@ -3,13 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from pronk.cluster.plan import Plan
-from pronk.cluster.replica import Replica
+from pronk.cluster.replica import START_SECONDS, Replica, within
 from pronk.cluster.routing import choose
 from pronk.cluster.session import ClusterError
 from pronk.cluster.slots import Slot, WorkerLostError
@@ -36,7 +35,7 @@ class Fleet:
 
     @property
     def live(self) -> list[Replica]:
-        return [replica for _, replica in sorted(self._serving.copy().items()) if not replica.is_lost.is_set()]
+        return [replica for _, replica in sorted(self._serving.copy().items()) if not replica.is_lost]
 
     async def start(self) -> None:
         """Returns once all replicas serve, or raises as soon as one cannot."""
@@ -49,19 +48,21 @@ class Fleet:
     async def run(self, work: Callable[[Replica], Awaitable[T]], keys: Sequence[int] = (), weight: int = 1) -> T:
         """Do `work` on the replica that suits these prefix keys; and if that is lost, again on another."""
         for _ in range(_MOST_LOSSES + 1):
-            async with self._changed:
-                await self._changed.wait_for(lambda: self.live or len(self._failures) == len(self._slots))
-            if not (live := self.live):
-                raise ClusterError(f"no replica is left, and none could be restarted: {self._failures[0]}")
+            while not (live := self.live):
+                try:
+                    await within(patience := START_SECONDS + self._plan.stall_seconds, self._await_any())
+                except TimeoutError:
+                    raise ClusterError(f"no replica is serving, and none has restarted within {patience} s") from None
             replica = choose(live, keys)
             replica.prefixes.add(keys)
             replica.load += weight
             try:
-                with suppress(WorkerLostError):
-                    return await work(replica)
+                return await work(replica)
+            except WorkerLostError as error:
+                cause = str(error)
             finally:
                 replica.load -= weight
-        raise ClusterError(f"{_MOST_LOSSES + 1} replicas in turn were lost while they worked on this request")
+        raise ClusterError(f"{_MOST_LOSSES + 1} replicas in turn were lost while they worked on this request: {cause}")
 
     async def set_adapter(self, name: str, source: str | Path | None) -> None:
         """Load or unload one on every replica; or, if any refuses, on none."""
@@ -87,9 +88,9 @@ class Fleet:
         n_attempts = 0
         while True:
             n_attempts += 1
-            replica = Replica(self._slots[number])
+            replica = Replica(self._plan, self._slots[number])
             try:
-                await replica.start(self._plan)
+                await replica.start()
                 async with self._changing_adapters:
                     for name, (source, _) in self.adapters.items():
                         await replica.set_adapter(name, source)
@@ -97,8 +98,7 @@ class Fleet:
                 self._failures.pop(number, None)
                 n_attempts = 0
                 await self._announce()
-                await replica.serve()
-                log.warning("Replica %d lost a worker; restarting it.", number)
+                log.warning("Replica %d is restarting: %s", number, await replica.serve())
             except Exception as error:
                 # Until Ray notices that a node is dead, it may still put workers there.
                 if not isinstance(error, WorkerLostError) or n_attempts > _MOST_LOSSES:
@@ -110,6 +110,12 @@ class Fleet:
                 await self._announce()
                 await asyncio.sleep(_RETRY_SECONDS)
                 log.warning("Replica %d could not start (%s); trying again.", number, self._failures[number])
+
+    async def _await_any(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self.live or len(self._failures) == len(self._slots))
+            if not self.live:
+                raise ClusterError(f"no replica is left, and none could be restarted: {self._failures[0]}")
 
     async def _announce(self) -> None:
         async with self._changed:

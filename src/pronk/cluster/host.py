@@ -1,7 +1,7 @@
 """The actor that holds a replica's engine, and what it sends back."""
 
 import asyncio
-from collections import defaultdict
+import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,16 +13,20 @@ from pronk.api.model import Model
 from pronk.api.onnx import is_onnx
 from pronk.api.options import LoadOptions
 from pronk.cluster.pipeline import PipelineRunner
-from pronk.cluster.worker import Worker, naming_node
+from pronk.cluster.worker import Worker, naming_node, with_own_card
 from pronk.engine.handle import Handle
-from pronk.engine.request import Request
 from pronk.engine.results import Delta, Timings, TokenLogprob
 from pronk.errors import UnsupportedError
 from pronk.model.runner import RunnerSpec
 from pronk.text.templates import BUILT_IN
 from pronk.text.vocabulary import Vocabulary
 
-_GATHER_SECONDS = 0.04  # that tokens wait for others, unless one begins or ends a reply
+Mail = list[tuple[int, bytes | None]]  # for each ticket, a pickled request or None to cancel it
+
+
+def gather_seconds(n_streams: int) -> float:
+    """How long tokens wait for others, unless one begins or ends a reply. A message costs each end about 1 ms."""
+    return min(0.04 * n_streams, 0.1) or 1.0  # with no reader, they travel only to limit the work that a loss undoes
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,42 @@ class News:
     outcome: list[tuple[int, Timings]] | Exception | None = None  # at the end: each sample's cached tokens and times
 
 
+@dataclass
+class _Reply:
+    handle: Handle
+    follower: asyncio.Task[None]
+    n_sent: int = 0  # deltas
+    has_sent_prompt: bool = False
+
+    def news(self) -> News | None:
+        handle, is_done = self.handle, self.handle.done  # asked first, since the engine works on meanwhile
+        news = News(handle.deltas[self.n_sent :], handle.n_cached_tokens)
+        self.n_sent += len(news.deltas)
+        if not self.has_sent_prompt and any(delta.index == 0 for delta in news.deltas):
+            news.prompt_logprobs, self.has_sent_prompt = handle.prompt_logprobs, True
+        if is_done:
+            try:
+                news.outcome = [(each.n_cached_tokens, each.timings) for each in handle.results()]
+            except Exception as error:
+                news.outcome = error
+        return news if news.deltas or is_done else None
+
+
 class Host(Worker):
     """Ray runs its methods on one event loop, while the engine has a thread of its own."""
 
-    def load(self, source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> None:
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._news: dict[int, News] = defaultdict(News)
-        self._has_news, self._is_urgent = asyncio.Event(), asyncio.Event()
+    def __init__(self) -> None:
+        self._replies: dict[int, _Reply] = {}
+        self._is_urgent = asyncio.Event()
+
+    async def load(self, source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> None:
         with naming_node():
-            self._model = _load_pipeline(source, options, stages) if stages else load(source, progress=False, **options)
+            self._model = await asyncio.to_thread(_load, source, options, stages)
+
+    async def pulse(self) -> int | None:
+        """The engine's count of steps, if it has work. A count that stands still means a step that does not end."""
+        stats = self._model.stats() if hasattr(self, "_model") else None
+        return stats.steps if stats and (stats.running or stats.queued) else None
 
     def describe(self) -> Description:
         model, jobs = self._model, self._model._jobs
@@ -68,48 +99,57 @@ class Host(Worker):
         with naming_node():
             return await asyncio.to_thread(getattr(self._model, method), *arguments, **keywords)
 
-    async def submit(self, ticket: int, request: Request) -> None:
-        handle = await asyncio.to_thread(self._model.submit, request)
-        self._tasks[ticket] = task = asyncio.create_task(self._follow(ticket, handle))
-        task.add_done_callback(lambda _: self._tasks.pop(ticket))
-        task.add_done_callback(lambda _: handle.cancel())
+    async def deliver(self, mail: Mail) -> dict[int, Exception]:
+        """Returns the refusals. Requests that come together start together."""
+        requests = {ticket: request for ticket, request in dict(mail).items() if request}
+        handles, refusals = await asyncio.to_thread(self._submit, requests)
+        for ticket, handle in handles.items():
+            self._replies[ticket] = _Reply(handle, asyncio.create_task(self._follow(handle)))
+        for ticket, request in mail:
+            if request is None and (reply := self._replies.pop(ticket, None)):
+                reply.handle.cancel()
+        return refusals
 
-    def cancel(self, ticket: int) -> None:
-        if task := self._tasks.get(ticket):
-            task.cancel()
+    async def collect(self, n_streams: int) -> dict[int, News]:
+        """Waits for news of any request, and returns that of all. Waking for each token would slow the engine."""
+        found: dict[int, News] = {}
+        while not found:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(gather_seconds(n_streams) if self._replies else None):
+                    await self._is_urgent.wait()
+            self._is_urgent.clear()
+            found = {ticket: news for ticket, reply in self._replies.items() if (news := reply.news())}
+        for ticket, news in found.items():
+            if news.outcome is not None:
+                del self._replies[ticket]
+        return found
 
-    async def collect(self) -> dict[int, News]:
-        """Waits for news of any request, and returns that of all. A call for each token would slow the engine."""
-        await self._has_news.wait()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_GATHER_SECONDS):
-                await self._is_urgent.wait()
-        self._has_news.clear()
-        self._is_urgent.clear()
-        news, self._news = self._news, defaultdict(News)
-        return dict(news)
+    def _submit(self, requests: Mapping[int, bytes]) -> tuple[dict[int, Handle], dict[int, Exception]]:
+        handles, refusals = {}, {}
+        for ticket, request in requests.items():
+            try:
+                handles[ticket] = self._model.submit(pickle.loads(request))
+            except Exception as error:
+                refusals[ticket] = error
+        return handles, refusals
 
-    async def _follow(self, ticket: int, handle: Handle) -> None:
-        has_begun = False
-        try:
-            async for delta in handle:
-                news = self._news[ticket]
-                news.deltas.append(delta)
-                news.n_cached_tokens = handle.n_cached_tokens
-                if delta.index == 0 and not has_begun:
-                    news.prompt_logprobs, has_begun = handle.prompt_logprobs, True
-                    self._is_urgent.set()
-                self._has_news.set()
-            self._news[ticket].outcome = [(each.n_cached_tokens, each.timings) for each in handle.results()]
-        except Exception as error:
-            self._news[ticket].outcome = error
-        self._has_news.set()
+    async def _follow(self, handle: Handle) -> None:
+        """Waiting is also what keeps the engine at work."""
+        with suppress(Exception):  # the news will have it
+            await anext(aiter(handle))
+            self._is_urgent.set()
+            await handle.aresults()
         self._is_urgent.set()
 
 
-def _load_pipeline(source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> Model:
+def _load(source: str | Path, options: LoadOptions, stages: Sequence[Any]) -> Model:
+    if not stages:
+        return load(source, progress=False, **with_own_card(options))
     if is_onnx(source, options.get("revision")) or options.get("providers"):
         raise UnsupportedError("an ONNX model cannot be split into stages; replicas can serve it")
     return load_onto(
-        lambda decoder, settings, *_: PipelineRunner(stages, source, decoder, settings, options), source, options, False
+        lambda decoder, settings, *_: PipelineRunner(stages, source, decoder, settings, options),
+        source,
+        with_own_card(options),
+        False,
     )

@@ -2,33 +2,29 @@
 
 import asyncio
 import os
-import threading
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pronk.api.adapters import check_source, weighted
-from pronk.api.jobs import JobMaker
+from pronk.api.adapters import check_source, unknown_adapter, weighted
+from pronk.api.jobs import JobMaker, check_request
 from pronk.api.model import Floats, Model
 from pronk.cluster.fleet import Fleet
 from pronk.cluster.host import Description
+from pronk.cluster.loop import Loop
 from pronk.cluster.plan import Plan, anchored
 from pronk.cluster.relay import Relay
 from pronk.cluster.replica import Replica
 from pronk.cluster.slots import Slot
 from pronk.cluster.worker import Location
 from pronk.engine.constraints import JsonSchema
-from pronk.engine.driver import CancelledError
 from pronk.engine.handle import Handle
 from pronk.engine.request import AdapterChoice, Prompt, Request
 from pronk.engine.results import Stats
-from pronk.errors import Error, OptionError, UnsupportedError
+from pronk.errors import Error, UnsupportedError
 from pronk.text.chat import ChatTemplate
 from pronk.text.tokenizer import Tokenizer
-
-T = TypeVar("T")
 
 _STATS_SECONDS = 2
 
@@ -37,14 +33,12 @@ class ClusterModel(Model):
     """Made by `load_cluster`. It has no engine, only a thread that talks to the replicas."""
 
     def __init__(self, plan: Plan, slots: Sequence[Slot]) -> None:
-        self._fleet, self._loop, self._is_closed = Fleet(plan, slots), asyncio.new_event_loop(), False
-        self._thread = threading.Thread(target=self._loop.run_forever, name="pronk-cluster", daemon=True)
-        self._thread.start()
+        self._fleet, self._loop = Fleet(plan, slots), Loop()
         try:
-            self._wait_for(self._fleet.start())
-            about: Description = self._wait_for(self._fleet.run(Replica.describe))
+            self._loop.run(self._fleet.start())
+            about: Description = self._loop.run(self._fleet.run(Replica.describe))
             self.name, self.tokenizer = about.name, Tokenizer(about.vocabulary)
-            self.template = ChatTemplate.resolve(self.tokenizer, plan.options.get("template") or about.template)
+            self.template = ChatTemplate.resolve(self.tokenizer, plan.template or about.template)
         except BaseException:
             self.close()
             raise
@@ -61,19 +55,21 @@ class ClusterModel(Model):
         return {name: str(source) for name, (source, _) in self._fleet.adapters.copy().items()}
 
     def load_adapter(self, name: str, source: str | Path) -> None:
-        self._wait_for(self._fleet.set_adapter(name, anchored(check_source(source, "adapters"))))
+        self._loop.run(self._fleet.set_adapter(name, anchored(check_source(source, "adapters"))))
 
     def unload_adapter(self, name: str) -> None:
-        self._wait_for(self._fleet.set_adapter(name, None))
+        self._loop.run(self._fleet.set_adapter(name, None))
 
     def submit(self, request: Request) -> Handle:
-        self._check_open()
+        if self._loop.is_closed:
+            raise Error("the model is closed")
+        check_request(request)
         options = request.options.copy()
         if options.get("logits_function") is not None:
             raise UnsupportedError("a logits_function cannot run on a cluster, whose logits stay on the workers")
         for name, _ in weighted(options.get("adapter"), "adapter"):
             if name not in self._fleet.adapters:
-                raise OptionError(f"no adapter is named {str(name)[:100]!r}", "adapter")
+                raise unknown_adapter(name, self.adapters)
         if options.get("seed") is None:  # drawn here, so that every replica would give the same samples
             options["seed"] = int.from_bytes(os.urandom(8))
         job = self._jobs.make(replace(request, options=options))
@@ -90,7 +86,8 @@ class ClusterModel(Model):
     def embed(
         self, texts: str | Iterable[Prompt], *, pooling: Literal["mean", "last"] = "mean", adapter: AdapterChoice = None
     ) -> Floats:
-        return self._on_any("embed", texts if isinstance(texts, str) else list(texts), pooling=pooling, adapter=adapter)
+        sendable = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else texts
+        return self._on_any("embed", sendable, pooling=pooling, adapter=adapter)
 
     def stats(self) -> Stats:
         """Summed over the replicas that answer. A replica's totals start over when it does."""
@@ -99,37 +96,12 @@ class ClusterModel(Model):
             asking = (asyncio.wait_for(each.call("stats"), _STATS_SECONDS) for each in self._fleet.live)
             return await asyncio.gather(*asking, return_exceptions=True)
 
-        rows = [astuple(each) for each in self._wait_for(ask_all()) if isinstance(each, Stats)]
+        rows = [astuple(each) for each in self._loop.run(ask_all()) if isinstance(each, Stats)]
         return Stats(*map(sum, zip(*rows, strict=True)))
 
     def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        self._loop.close()
 
     def _on_any(self, method: str, *arguments: object, **keywords: object) -> Floats:
-        rows: Floats = self._wait_for(self._fleet.run(lambda each: each.call(method, *arguments, keywords=keywords)))
+        rows: Floats = self._loop.run(self._fleet.run(lambda each: each.call(method, *arguments, keywords=keywords)))
         return rows.copy()  # Ray's is read-only
-
-    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._is_closed:
-            work.close()
-        self._check_open()
-        try:
-            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-        except futures.CancelledError:
-            raise CancelledError("the model is closed") from None
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise Error("the model is closed")
-
-
-async def _cancel_other_tasks() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

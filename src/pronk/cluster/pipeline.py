@@ -1,6 +1,7 @@
 """A model's layers over several workers, as one Runner.
 
 The engine lives with the last stage. So logits, which are far larger than activations, never cross the network.
+If the head is tied to the embedding, the last stage also looks up the tokens, so that no other need hold a copy.
 """
 
 import itertools
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import ray
@@ -25,14 +26,16 @@ from pronk.api.weights import checkpoint_of, prepare_decoder
 from pronk.backends.common.chain import chained_spec
 from pronk.backends.common.memory import total_memory
 from pronk.backends.common.settings import Settings, weight_bytes
+from pronk.backends.cpu.runner import CpuRunner
 from pronk.cluster.slots import plain_errors
-from pronk.cluster.worker import Worker, naming_node
+from pronk.cluster.worker import Worker, naming_node, with_own_card
 from pronk.errors import ModelFileError, OptionError
 from pronk.model.adapters.lora import Adapter, Blend
 from pronk.model.parts import Decoder
 from pronk.model.runner import Batch, Runner, RunnerSpec
 
 Floats = NDArray[np.float32]
+Room = tuple[str | None, int]  # the node, if its workers share this memory; and the bytes
 
 
 def split_layers(sizes: Sequence[int], memories: Sequence[float]) -> list[range]:
@@ -56,18 +59,24 @@ def split_layers(sizes: Sequence[int], memories: Sequence[float]) -> list[range]
 class Stage(Worker):
     """The actor of any stage but the last. Ray runs its calls in the order in which they were made."""
 
-    def memory(self, source: str | Path, settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
-        with naming_node():  # a missing file is reported before any stage spends minutes loading
-            checkpoint_of(source, options)
-        return _memory(settings, options)
+    @ray.method(concurrency_group="pulse")
+    def pulse(self) -> None:
+        """Answers even while the stage loads or computes."""
 
-    def load(self, source: str | Path, settings: Settings, options: LoadOptions, sizes: list[int]) -> RunnerSpec:
+    def open(self, source: str | Path, settings: Settings, options: LoadOptions, sizes: list[int]) -> Room:
+        """Apart from `load`, so that a wrong file is reported before any stage spends minutes loading."""
+        self._options = options = with_own_card(options)
         with naming_node():
             checkpoint = checkpoint_of(source, options)
-            decoder = prepare_decoder(checkpoint, options, False, options.get("anymoe"))
-            if _layer_sizes(decoder) != sizes:
+            self._decoder = prepare_decoder(checkpoint, options, False, options.get("anymoe"))
+            if layer_sizes(self._decoder, _lends(self._decoder, options)) != sizes:
                 raise ModelFileError(f"{source} differs from the last stage's model of that name")
-            self._runner = _load_layers(decoder, replace(settings, origin=origin_of(checkpoint, options)), options)
+        self._settings = replace(settings, origin=origin_of(checkpoint, options))
+        return _room(settings, options)
+
+    def load(self, layers: range) -> RunnerSpec:
+        with naming_node():
+            self._runner = _load_layers(self._decoder, replace(self._settings, layers=layers), self._options)
         self._adapters: dict[int, Adapter] = {}
         return self._runner.spec
 
@@ -77,7 +86,7 @@ class Stage(Worker):
     def drop(self, number: int) -> None:
         del self._adapters[number]
 
-    def step(self, message: bytes, hidden: bytes = b"") -> bytes:
+    def step(self, message: bytes, hidden: bytes) -> bytes:
         """Activations travel as bytes, which Ray passes on without serializing them."""
         chunks = pickle.loads(message)
         for chunk in chunks:
@@ -112,16 +121,15 @@ class PipelineRunner:
         """`earlier` are `Stage` actors. All stages load at once."""
         if (topology := topology_of(options)) and any(topology.device_of(each.attention.q) for each in decoder.layers):
             raise OptionError("a topology that names devices cannot go with stages", "topology")
+        self._lends, own = _lends(decoder, options), with_own_card(options)
+        sizes = layer_sizes(decoder, self._lends)
         with plain_errors():
-            asked = [stage.memory.remote(source, settings, options) for stage in earlier]
-            rooms = [*ray.get(asked), _memory(settings, options)]
-            sharers, sizes = Counter(node for node, _ in rooms), _layer_sizes(decoder)
+            rooms = ray.get([stage.open.remote(source, settings, options, sizes) for stage in earlier])
+            rooms.append(_room(settings, own))
+            sharers = Counter(node for node, _ in rooms)
             *firsts, last = split_layers(sizes, [n_bytes / (sharers[node] if node else 1) for node, n_bytes in rooms])
-            loading = [
-                stage.load.remote(source, replace(settings, layers=layers), options, sizes)
-                for stage, layers in zip(earlier, firsts, strict=True)
-            ]
-            self._last = _load_layers(decoder, replace(settings, layers=last), options)
+            loading = [stage.load.remote(layers) for stage, layers in zip(earlier, firsts, strict=True)]
+            self._last = _load_layers(decoder, replace(settings, layers=last), own)
             specs = [*ray.get(loading), self._last.spec]
         self.spec, self._earlier = replace(chained_spec(specs), depth=len(specs)), earlier
         self._numbers = weakref.WeakKeyDictionary[Adapter, int]()
@@ -137,8 +145,8 @@ class PipelineRunner:
             for chunk in batch.chunks
         ]
         message = pickle.dumps(chunks)
-        hidden = self._earlier[0].step.remote(message)
-        for stage in self._earlier[1:]:
+        hidden = cast(CpuRunner, self._last).embed(batch).tobytes() if self._lends else b""
+        for stage in self._earlier:
             hidden = stage.step.remote(message, hidden)
         return _Arriving(batch, hidden, self._last)
 
@@ -162,12 +170,20 @@ def _rows(hidden: bytes, runner: Runner) -> Floats:
     return np.frombuffer(hidden, np.float32).reshape(-1, runner.spec.width)
 
 
-def _layer_sizes(decoder: Decoder) -> list[int]:
-    return [weight_bytes(decoder, range(index, index + 1)) for index in range(len(decoder.layers))]
+def layer_sizes(decoder: Decoder, lends: bool) -> list[int]:
+    """With the head in the last; and the embedding in the first, unless the last stage `lends` its own."""
+    sizes = [weight_bytes(decoder, range(index, index + 1)) for index in range(len(decoder.layers))]
+    sizes[0] -= lends * decoder.embedding.weight.n_bytes
+    return sizes
 
 
-def _memory(settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
-    """The node, if its workers share this memory; and the bytes."""
+def _lends(decoder: Decoder, options: LoadOptions) -> bool:
+    """Not under a memory limit, where the head may have to be read from disk."""
+    is_tied = decoder.head.weight is decoder.embedding.weight
+    return is_tied and parse_device(options["device"]).back_end == "cpu" and not options.get("memory_limit")
+
+
+def _room(settings: Settings, options: LoadOptions) -> Room:
     device = parse_device(options["device"])
     cards = gpus(device.back_end) if device.back_end in GPU_BACK_ENDS else []
     own = next((card.memory_bytes for card in cards if card.index == device.index), settings.memory_limit)
@@ -175,6 +191,7 @@ def _memory(settings: Settings, options: LoadOptions) -> tuple[str | None, int]:
 
 
 def _load_layers(decoder: Decoder, settings: Settings, options: LoadOptions) -> Runner:
-    if (device := parse_device(options["device"])).back_end == "cpu":
-        settings = within_budget(decoder, settings, [settings.layers_of(decoder)])
-    return stage_runner(decoder, settings, device, False)
+    if (device := parse_device(options["device"])).back_end != "cpu":
+        return stage_runner(decoder, settings, device, False)
+    settings = within_budget(decoder, settings, [settings.layers_of(decoder)])
+    return CpuRunner(decoder, settings, embeds=not _lends(decoder, options))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
+from pronk.api.adapters import check_source
 from pronk.api.options import LoadOptions
 from pronk.api.placement import GPU_BACK_ENDS, parse_device
 from pronk.api.runners import settings_from
 from pronk.errors import OptionError
-from pronk.text.templates import BUILT_IN
 
 _PATHS = {
-    *("tokenizer", "merge", "topology", "imatrix", "calibration", "template"),
+    *("tokenizer", "merge", "topology", "imatrix", "calibration"),
     *("adapters", "xlora", "xlora_order", "anymoe", "draft"),
 }
 
@@ -23,23 +23,25 @@ class Plan:
     options: LoadOptions  # for each worker
     replicas: int
     stages: int
+    stall_seconds: int
+    template: str | Path | None  # only the front applies it
 
     @classmethod
-    def checked(cls, source: str | Path, replicas: int, stages: int, options: LoadOptions) -> Self:
-        for name, count in {"replicas": replicas, "stages": stages}.items():
+    def checked(cls, source: str | Path, replicas: int, stages: int, stall_seconds: int, options: LoadOptions) -> Self:
+        for name, count in {"replicas": replicas, "stages": stages, "stall_seconds": stall_seconds}.items():
             if not isinstance(count, int) or count < 1:
                 raise OptionError(f"{name} must be a positive whole number, not {count!r}", name)
-        for unknown in options.keys() - LoadOptions.__optional_keys__:
-            raise OptionError(f"load has no option {unknown!r}", unknown)
         settings_from(options, None)
         if options.get("device_layers") is not None and stages > 1:
             raise OptionError("device_layers cannot go with stages, which place the layers themselves", "device_layers")
-        given: dict[str, Any] = {name: anchored(value) if name in _PATHS else value for name, value in options.items()}
-        if isinstance(template := options.get("template"), str) and template in BUILT_IN:
-            given["template"] = template  # the name wins over a file of that name, as in one process
-        if given.get("device") in (None, "auto"):
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        given |= {name: anchored(given[name]) for name in _PATHS & given.keys()}
+        if template := options.get("template"):
+            given["template"] = "chatml"  # so that workers need neither its file, nor the model's own to be sound
+        if given.get("device", "auto") == "auto":
             given["device"] = "cpu"  # a GPU has to be reserved, so it has to be asked for
-        return cls(anchored(source), cast(LoadOptions, given), replicas, stages)
+        source = anchored(check_source(source, "source"))
+        return cls(source, cast(LoadOptions, given), replicas, stages, stall_seconds, template)
 
     @property
     def needs_gpu(self) -> bool:

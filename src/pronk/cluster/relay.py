@@ -3,36 +3,37 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 from pronk.api.adapters import weighted
 from pronk.cluster.fleet import Fleet
 from pronk.cluster.host import News
+from pronk.cluster.loop import Loop
 from pronk.cluster.replica import Replica
 from pronk.cluster.routing import prefix_keys
 from pronk.cluster.session import ClusterError
-from pronk.engine.driver import CancelledError, Dispatcher
+from pronk.engine.driver import Dispatcher
 from pronk.engine.job import Job
 from pronk.engine.request import Request, Resume
+from pronk.errors import CancelledError
 
 
 class Relay(Dispatcher):
-    def __init__(self, fleet: Fleet, loop: asyncio.AbstractEventLoop, request: Request) -> None:
+    def __init__(self, fleet: Fleet, loop: Loop, request: Request) -> None:
         """The request's prompt is token ids, and its seed is set."""
         self._fleet, self._loop, self._request = fleet, loop, request
         self._adapters = self._adapters_now()
 
     def add(self, job: Job) -> None:
-        self._future = asyncio.run_coroutine_threadsafe(self._run(job), self._loop)
+        self._future = self._loop.start(self._run(job))
         self._future.add_done_callback(lambda _: job.end(CancelledError("the model is closed")))
 
     def cancel(self, job: Job) -> None:
         if not job.done:
             job.end(CancelledError("the request was cancelled"))
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._future.cancel)
+            self._loop.cancel(self._future)
 
     def _keep_working(self) -> None:
         """Replicas work whether anyone waits or not."""
@@ -43,7 +44,8 @@ class Relay(Dispatcher):
 
     async def _run(self, job: Job) -> None:
         try:
-            await self._fleet.run(partial(self._answer, job), prefix_keys(job.prompt, self._adapters), self._request.n)
+            keys = prefix_keys(job.prompt, (self._adapters, job.cache_salt))
+            await self._fleet.run(partial(self._answer, job), keys, self._request.n)
             job.end()
         except Exception as error:
             job.end(error)
@@ -51,10 +53,10 @@ class Relay(Dispatcher):
     async def _answer(self, job: Job, replica: Replica) -> None:
         if job.deltas and self._adapters != self._adapters_now():
             raise ClusterError("the request's replica was lost, and its adapter has since been replaced")
-        parts = [
-            asyncio.create_task(replica.answer(request, partial(_take, job, first, request.resume is not job.resume)))
-            for first, request in self._remaining(job)
-        ]
+        parts = []
+        for first, request in self._remaining(job):
+            take = partial(_take, job, first, request.resume is not job.resume)
+            parts.append(asyncio.create_task(replica.answer(request, take, partial(_is_streamed, job))))
         try:
             await asyncio.gather(*parts)
         finally:
@@ -77,6 +79,11 @@ class Relay(Dispatcher):
             if index or deltas:
                 options.pop("prompt_logprobs", None)
             yield index, replace(self._request, options=options, n=1, resume=resume)
+
+
+def _is_streamed(job: Job) -> bool:
+    """Unless all who wait for it want only its end. A reader does not wait while it handles a token."""
+    return min(job.watchers.copy().values(), default=0) < inf
 
 
 def _take(job: Job, first: int, is_resumed: bool, news: News) -> None:

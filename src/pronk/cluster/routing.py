@@ -10,9 +10,9 @@ from pronk.model.runner import PAGE_SIZE
 _OVERLOAD_FACTOR, _OVERLOAD_MARGIN = 1.25, 2
 
 
-def prefix_keys(tokens: Sequence[int], adapter: Hashable) -> list[int]:
-    """A name for each full page and all before it. A collision costs only a cache miss."""
-    keys = [hash(adapter)]
+def prefix_keys(tokens: Sequence[int], scope: Hashable) -> list[int]:
+    """A name for each full page and all before it, within one scope. A collision costs only a cache miss."""
+    keys = [hash(scope)]
     for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
         keys.append(hash((keys[-1], *tokens[end - PAGE_SIZE : end])))
     return keys[1:]

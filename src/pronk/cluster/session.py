@@ -68,14 +68,17 @@ def _start() -> None:
 
     from pronk.jit.cores import usable_cores
 
-    ray.init(
-        LOCAL,
-        num_cpus=usable_cores(),
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        logging_level=logging.ERROR,
-        log_to_driver=False,
-    )
+    try:
+        ray.init(
+            LOCAL,
+            num_cpus=usable_cores(),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+    except Exception as error:  # Ray raises the bare class when a busy machine makes it time out
+        raise ClusterError(f"cannot start a local Ray cluster: {_cause(error)}") from None
 
 
 def _join(address: str) -> None:
@@ -86,8 +89,12 @@ def _join(address: str) -> None:
             socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
     except (OSError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+        cause = _cause(error)
         raise ClusterError(f"cannot join a Ray cluster at {address}: {cause}; run pronk on one of its nodes") from None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

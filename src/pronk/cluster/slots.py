@@ -17,7 +17,7 @@ _RESERVE_SECONDS = 5
 
 
 class WorkerLostError(ClusterError):
-    """A worker's process or node died, and its KV cache with it."""
+    """A worker's process or node died, or it hung. Its KV cache is gone."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,15 @@ class Slot:
     def start(self, kind: type) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, self.index)
         options = {"num_cpus": 1, "num_gpus": self.gpus, "enable_task_events": False}  # a record of every step is slow
-        return ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
+        actor = ray.remote(concurrency_groups={"pulse": 1})(kind)  # type: ignore[call-overload]
+        return actor.options(scheduling_strategy=strategy, **options).remote()
 
 
 @contextmanager
 def reserve(plan: Plan) -> Iterator[list[Slot]]:
     count, gpus = plan.replicas * plan.stages, int(plan.needs_gpu)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU", 0) >= gpus]
+    cores = [int(node.get("CPU", 0)) for node in nodes]
     cores_by_card = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
     share = max(1, min(cores_by_card, default=1)) if gpus else even_share(cores, count)
     threads = plan.options.get("threads") or share
@@ -52,7 +53,8 @@ def reserve(plan: Plan) -> Iterator[list[Slot]]:
             "ask for fewer replicas, stages or threads"
         )
 
-    if sum(each // threads for each in cores) < count:
+    fitting = (min(node.get("CPU", 0) // threads, node.get("GPU", 0) if gpus else count) for node in nodes)
+    if sum(fitting) < count:  # told at once, without waiting for Ray
         raise shortage()
     group = placement_group([{"CPU": threads} | ({"GPU": 1} if gpus else {})] * count, strategy="SPREAD")
     try:

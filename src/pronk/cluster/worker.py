@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import ray
 
+from pronk.api.options import LoadOptions
+from pronk.api.placement import Device, parse_device
 from pronk.errors import ModelFileError
 
 
@@ -21,6 +23,14 @@ class Location:
 class Worker:
     def locate(self) -> Location:
         return Location(socket.gethostname(), ray.get_runtime_context().get_node_id(), os.getpid())
+
+
+def with_own_card(options: LoadOptions) -> LoadOptions:
+    """Ray hides other workers' cards from CUDA, but WebGPU sees them all."""
+    cards = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+    if parse_device(options["device"]) == Device("webgpu") and cards and cards[0].isdecimal():
+        return options | {"device": f"webgpu:{cards[0]}"}
+    return options
 
 
 @contextmanager
