@@ -1,7 +1,8 @@
 """What a constraint costs, alone and in a real step: python -m benchmarks.constraints [MODEL]
 
-The model is steered along one sample text, with the constraint and without. What the constraint adds is the difference
-in the time that a step spends outside the model's kernels, as a share of a step without it.
+What a constraint adds is the extra time that a step spends outside the kernels, as a share of a step without it.
+It is measured while the model writes freely, with its default sampling and greedily. The constraint's own work is that
+of following a sample text with a mask at every step, which is the most that it can need.
 """
 
 import argparse
@@ -28,6 +29,11 @@ int sum(int *values, int count) {
     return total;
 }
 """
+RECORD_PROMPT = "Maria Gonzalez, 34, is a baker and teacher in Buenos Aires. Her record as JSON:\n"
+SUMMARY_PROMPT = "Maria Gonzalez is a baker in Buenos Aires. Her day, in one long sentence:\n"
+PROGRAM_PROMPT = "#include <stdlib.h>\n\n/* Sorts the values in place, by insertion. */\n"
+PROMPTS = {RECORD: RECORD_PROMPT, SUMMARY: SUMMARY_PROMPT, PROGRAM: PROGRAM_PROMPT}
+N_TOKENS = 48
 
 
 def cases():
@@ -77,19 +83,12 @@ def walk(matcher, ids, mask):
     return (time.perf_counter() - began) / n_steps
 
 
-def steered(model, ids, constraint):
-    """The number of steps that write `ids`, then the seconds of each: in all, and outside the kernels."""
-    prompt = model.tokenizer.encode("\n")
-
-    def steer(so_far, logits):
-        logits[ids[len(so_far) - len(prompt)]] = 1e4
-
+def step_seconds(model, prompt, **options):
+    """The steps of one generation, and their seconds: in all, and outside the kernels."""
     before, began = model.stats(), time.perf_counter()
-    out = model.generate(prompt, temperature=0, max_tokens=len(ids), logits_function=steer, constraint=constraint)
+    model.generate(prompt, max_tokens=N_TOKENS, **options)
     seconds, after = time.perf_counter() - began, model.stats()
-    assert out.tokens == ids
-    n_steps = after.steps - before.steps
-    return n_steps, seconds / n_steps, (seconds - after.computing_seconds + before.computing_seconds) / n_steps
+    return np.array([after.steps - before.steps, seconds, seconds - after.computing_seconds + before.computing_seconds])
 
 
 def main():
@@ -101,22 +100,23 @@ def main():
     model = pronk.load(model_file(args.model), speculate=False)
     compiler = ConstraintCompiler(model.tokenizer, model.vocab_size, model.tokenizer.end_ids)
     print(f"The vocabulary's trie: {seconds_for(compiler.start, pronk.Regex('a')) * 1e3:.0f} ms\n")
-    print("| Constraint | Compiling | Its own work | Added to a step | Steps for the text's tokens |")
+    n_steps, seconds, outside = sum(
+        step_seconds(model, "\n", seed=seed, ignore_eos=True) for seed in range(args.rounds)
+    )
+    step, usual = seconds / n_steps, outside / n_steps
+    print("| Constraint | Compiling | Its own work | Added, sampling | Added, greedy |")
     print("|---|---|---|---|---|")
-    mask, plain_steps = np.zeros(-(-model.vocab_size // 32), np.uint32), []
+    mask = np.zeros(-(-model.vocab_size // 32), np.uint32)
     for name, (constraint, text) in cases().items():
         ids, compiling = model.tokenizer.encode(text), seconds_for(compiler.start, constraint)
         own = median(walk(compiler.start(constraint), ids, mask) for _ in range(args.rounds))
-        model.generate(max_tokens=1, constraint=constraint)  # the model compiles it too
-        shares = []
-        for _ in range(args.rounds):
-            _, step, outside = steered(model, ids, None)
-            n_steps, _, constrained = steered(model, ids, constraint)
-            shares.append((constrained - outside) / step)
-            plain_steps.append(step)
-        figures = f"{compiling * 1e3:.0f} ms | {own * 1e3:.2f} ms | {median(shares):.1%} | {n_steps} for {len(ids)}"
-        print(f"| {name} | {figures} |")
-    print(f"\nA step without a constraint: {median(plain_steps) * 1e3:.1f} ms")
+        model.generate(PROMPTS[text], max_tokens=1, constraint=constraint)  # the model compiles it too
+        figures = [f"{compiling * 1e3:.0f} ms", f"{own * 1e3:.2f} ms"]
+        for runs in ([{"seed": seed} for seed in range(args.rounds)], [{"temperature": 0}]):
+            timings = [step_seconds(model, PROMPTS[text], constraint=constraint, **run) for run in runs]
+            figures.append(f"{(median(outside / n_steps for n_steps, _, outside in timings) - usual) / step:.1%}")
+        print(f"| {name} | {' | '.join(figures)} |")
+    print(f"\nA step without a constraint: {step * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -37,3 +37,9 @@ def awkward_texts(count):
     atoms = [" ", " ", "   ", " " * 19, "\n", "\r\n", "\t", "the", "The", "ing", "'s", "1", "2024", "é", "e\u0301"]
     atoms += ["🦙", "你好", "Привет", ".", "...", "====", "(", "\0", "\u200b", "\ufffd", "a", "aaaa", "<", "<0x41>"]
     return ["".join(rng.choices(atoms, k=rng.randrange(25))) for _ in range(count)]
+
+
+def tagged(**values):
+    """A call of `f`, as Qwen3-Coder writes it."""
+    arguments = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"

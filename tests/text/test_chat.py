@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pronk.errors import OptionError, UnsupportedError
+from pronk.errors import ContextError, OptionError, UnsupportedError
 from pronk.text import tools
 from pronk.text.chat import ChatTemplate
 from tests.shared import DATA, data
@@ -122,6 +122,16 @@ def test_alpaca_has_both_forms(llama):
     assert alpaca.render([user]) == f"{opening}. {body}### Response:"
     assert alpaca.render([{**user, "input": "Text"}]) == paired
     assert ChatTemplate.resolve(llama, "alpaca-input").render([SYSTEM, {"role": "user", "content": "Text"}]) == paired
+
+
+def test_the_built_in_gemma_template_is_gemma_3s(llama):
+    for messages in ([ASK], [SYSTEM, {"role": "user", "content": "Hi"}, ANSWER, ASK]):
+        assert ChatTemplate.resolve(llama, "gemma").render(messages) == load(llama, "gemma3").render(messages)
+
+
+def test_an_oversized_conversation_is_refused_early(smol):
+    with pytest.raises(ContextError, match="context of 256"):
+        ChatTemplate.resolve(smol).encode([{"role": "user", "content": "word " * 1000}] * 100, token_limit=256)
 
 
 def test_chatml_needs_a_stop_string_only_without_its_token(llama, smol):

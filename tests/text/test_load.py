@@ -136,6 +136,33 @@ def test_llama3_cuts_numbers_into_threes():
     assert from_gguf(metadata | {"tokenizer.ggml.pre": "gpt-2"}, "x").encode("3333+777") == [5, 2, 7]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "markers", "rule"),
+    [
+        ("llama", {128_006: "<|start_header_id|>"}, "llama-bpe"),
+        ("mistral3", {3: "[INST]", 4: "[/INST]"}, "tekken"),
+        ("qwen2", {}, "qwen2"),
+        ("llama", {}, "default"),
+    ],
+)
+def test_a_gguf_that_names_no_split_rule_gets_its_familys(architecture, markers, rule):
+    tokens = [markers.get(token, "a") for token in range(max(markers, default=0) + 1)]
+    metadata = byte_metadata(model="gpt2", pre="default", tokens=tokens, token_type=[1] * len(tokens), merges=[])
+    assert from_gguf(metadata | {"general.architecture": architecture}, "x").vocabulary.split_rule == rule
+
+
+def test_a_split_rule_that_gives_up_is_an_error_of_ours(tmp_path):
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex("(a|aa)+(?=b)"), "isolated")
+    spec = json.loads(small_json(tokenizers.pre_tokenizers.Sequence([split, tokenizers.pre_tokenizers.ByteLevel()])))
+    (tmp_path / "t").write_text(json.dumps(spec))
+    with pytest.raises(Error, match="cannot split"):
+        from_file(tmp_path / "t").encode("a" * 80)
+    spec["model"]["type"] = "B\nPE"
+    (tmp_path / "t").write_text(json.dumps(spec))
+    with pytest.raises(UnsupportedError, match=r"^.*BPE$"):
+        from_file(tmp_path / "t")
+
+
 def test_every_source_survives_gguf(smol, llama, llama_folder):
     for source in (smol, llama, from_folder(llama_folder[0]), from_file(data("stories260K/tok512.bin"))):
         copy = from_gguf(gguf_metadata(source, source.vocab_size + 5), "copy")

@@ -3,17 +3,18 @@ import random
 import pytest
 
 from pronk.text.reply import CallArguments, CallStart, Content, Reasoning, ReplyParser
-from pronk.text.tools import FUNCTIONARY, HERMES, LLAMA3, MISTRAL, MISTRAL_IDS, MISTRAL_LIST
-from tests.text.support import byte_tokenizer
+from pronk.text.tools import FUNCTIONARY, HERMES, LLAMA3, MISTRAL, MISTRAL_IDS, MISTRAL_LIST, QWEN_CODER
+from tests.text.support import byte_tokenizer, tagged
 
 ARGS = '{"a": ["}\\"</tool_call>\\\\", {"b": 1}]}'
 CALL = f'{{"name": "f", "arguments": {ARGS}}}'
 BLOCK = f"<tool_call>\n{CALL}\n</tool_call>"
 F = ("f", ARGS)
+TYPES = {"s": {"type": "string"}, "n": {"type": "number"}, "l": {"type": "array"}, "o": {"type": ["string", "null"]}}
 
 
 def parse(syntax, pieces, thinking=False):
-    parser = ReplyParser(syntax, {"f", "g"}, thinking=thinking)
+    parser = ReplyParser(syntax, {"f": {"properties": TYPES}, "g": {}}, thinking=thinking)
     deltas = [delta for piece in pieces for delta in parser.push(piece)] + parser.flush()
     assert "".join(delta.text for delta in deltas if isinstance(delta, Content)) == parser.content
     assert "".join(delta.text for delta in deltas if isinstance(delta, Reasoning)) == parser.reasoning
@@ -38,6 +39,11 @@ def parse(syntax, pieces, thinking=False):
         (MISTRAL, f"So[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[ARGS]{{}}", ("", "So", [F, ("g", "{}")])),
         (MISTRAL_IDS, f"[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{ARGS}", ("", "", [F])),
         (FUNCTIONARY, f"<function=f>{ARGS}</function>", ("", "", [F])),
+        (QWEN_CODER, f"So\n{tagged()}\n{BLOCK}", ("", "So", [("f", "{}"), F])),
+        (QWEN_CODER, tagged(s=' "1"\n', n=1.5), ("", "", [("f", '{"s": " \\"1\\"\\n", "n": 1.5}')])),
+        (QWEN_CODER, tagged(l='["</parameter>"]', o=7), ("", "", [("f", '{"l": ["</parameter>"], "o": "7"}')])),
+        (QWEN_CODER, tagged(o=None, x=True, n="NaN"), ("", "", [("f", '{"o": null, "x": true, "n": "NaN"}')])),
+        (QWEN_CODER, "<tool_call><function=f><parameter=s>\ncu", ("", "", [("f", '{"s": "cu')])),
     ],
 )
 def test_replies_parse_the_same_however_they_are_cut(syntax, text, expected):
@@ -54,6 +60,7 @@ def test_replies_parse_the_same_however_they_are_cut(syntax, text, expected):
         (HERMES, '<tool_call>\n{"na'),
         (LLAMA3, ' {"name": "Alice", "age": 3}'),
         (LLAMA3, '{"age": 3}'),
+        (QWEN_CODER, "<tool_call><function=\n"),
         (MISTRAL_LIST, "[TOOL_CALLS][oops]"),
     ],
 )
@@ -69,6 +76,11 @@ def test_random_replies_parse_the_same_whole_and_by_character():
         atoms = [*syntax.markers * 2, "<think>", "</think>", CALL, '{"name": "f"', '"arguments":', *'{}[],:"\\ \nf<']
         text = "".join(rng.choices(atoms, k=rng.randrange(14)))
         assert parse(syntax, text, thinking) == parse(syntax, [text], thinking)
+
+
+def test_false_starts_are_not_read_again_without_end():
+    text = '<tool_call>{"id":["\\"' * 5000
+    assert parse(HERMES, [text]) == ("", text, [])
 
 
 def test_deltas_come_as_soon_as_they_are_certain():

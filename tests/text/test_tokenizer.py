@@ -1,11 +1,12 @@
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sentencepiece
 import tokenizers
 
-from pronk.errors import OptionError
+from pronk.errors import ContextError, OptionError
 from pronk.formats.gguf import read_gguf
 from pronk.text.load import from_file, from_gguf
 from pronk.text.tokenizer import Tokenizer
@@ -100,10 +101,12 @@ def test_end_tokens_are_found_by_name_but_html_is_not():
     assert tokenizer.special_ids == {0, 1, 260, 261, 262}
 
 
-@pytest.mark.parametrize("token", [-1, 32000])
+@pytest.mark.parametrize("token", [-1, 32000, None, 2.5])
 def test_ids_outside_the_vocabulary_are_refused(llama, token):
     with pytest.raises(OptionError, match=str(token)):
         llama.decode([token])
+    with pytest.raises(OptionError, match=str(token)):
+        llama.token_bytes(token)
 
 
 def test_a_lone_surrogate_is_refused(llama):
@@ -119,3 +122,30 @@ def test_exporting_the_whole_model_does_not_change_later_ids(llama):
     fresh, long = from_file(data("llama2c-tokenizer/tokenizer.model")), "The quick brown fox. " * 2000
     assert fresh.encoder.complete and fresh.encode("a") == llama.encode("a")
     assert fresh.encode(long) == llama.encode(long)
+
+
+@pytest.mark.parametrize("name", ["llama", "smol", "starcoder"])
+def test_cutting_a_long_text_changes_no_id(request, monkeypatch, name):
+    tokenizer, text = request.getfixturevalue(name), "".join(awkward_texts(1500))
+    monkeypatch.setattr("pronk.text.encoder._CHUNK_CHARACTERS", len(text))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("pronk.text.encoder._CHUNK_CHARACTERS", 30)
+    assert tokenizer.encoder.complete and tokenizer.encode(text) == whole
+
+
+@pytest.mark.parametrize("unit", ["你好。", "🦙", "ab", "<s>", "a<s>"])
+def test_a_text_far_past_its_limit_is_not_read_to_its_end(llama, monkeypatch, unit):
+    assert llama.encode(unit * 300, limit=256) == llama.encode(unit * 300)
+    sizes, encode_each = [], llama.encoder._encode_each
+    monkeypatch.setattr(llama.encoder, "_encode_each", lambda *all: sizes.extend(map(len, all)) or encode_each(*all))
+    with pytest.raises(ContextError, match="context of 256"):
+        llama.encode(unit * 1_000_000, limit=256)
+    assert sum(sizes) < 150_000
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_any_tokens_decode_as_they_stream(llama, special):
+    rng = random.Random(0)
+    for _ in range(500):
+        ids, stream = rng.choices([0, 1, 2, 910, 29871, 3 + 0x20, 3 + 0xC3, 3 + 0xA9], k=5), llama.stream()
+        assert "".join(stream.push(id_, special) for id_ in ids) + stream.flush() == llama.decode(ids, special=special)

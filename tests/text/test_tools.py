@@ -11,7 +11,7 @@ from pronk.text import tools
 from pronk.text.call_grammars import call_grammar
 from pronk.text.reply import ReplyParser
 from tests.shared import data
-from tests.text.support import WEATHER, byte_tokenizer
+from tests.text.support import WEATHER, byte_tokenizer, tagged
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 SYNTAXES = ["HERMES", "LLAMA3", "MISTRAL_LIST", "MISTRAL_IDS", "MISTRAL", "FUNCTIONARY", "QWEN_CODER"]
@@ -77,6 +77,30 @@ def test_forced_calls_parse_and_fit_their_schema(syntax, special):
             jsonschema.validate(json.loads(call.arguments), schema)
 
 
+def test_a_syntax_that_only_mentions_the_hermes_tag_is_not_taken_for_it():
+    assert tools.detect_syntax("<tool_call>\n<function=f>\n<parameter=a>") is tools.QWEN_CODER
+    assert tools.detect_syntax('<tool_call><invoke name="f">') is None
+    assert tools.detect_syntax("within <tool_call></tool_call> tags: <tool_calls>[") is None
+
+
+def test_forced_calls_keep_their_tags_where_the_schema_allows():
+    properties = {
+        "unit": {"type": "string", "enum": ["C", "F"]},
+        "days": {"type": "integer", "maximum": 9},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["unit"]}
+    tokenizer = byte_tokenizer(add_space_prefix=False)
+    grammar = call_grammar(tools.QWEN_CODER, tokenizer, [{"name": "f", "parameters": schema}])
+
+    def accepted(**values):
+        matcher = new_matcher(tokenizer, grammar)
+        return matcher.consume_tokens([3 + byte for byte in tagged(**values).encode()]) and matcher.is_accepting()
+
+    assert accepted(unit="C") and accepted(unit="F", days=3, note='a\n"b"') and accepted(unit="F", note="")
+    assert not (accepted() or accepted(unit="K") or accepted(unit="C", days=10) or accepted(unit="C", other=1))
+
+
 @pytest.mark.parametrize("specials", [[], ["</think>"]])
 def test_an_open_think_tag_is_closed_before_the_call(specials):
     tokenizer = byte_tokenizer(specials, add_space_prefix=False)
@@ -93,5 +117,7 @@ def test_bad_tools_are_refused():
         call_grammar(tools.HERMES, tokenizer, [CLOCK], name="x")
     with pytest.raises(OptionError, match="two tools"):
         call_grammar(tools.HERMES, tokenizer, [CLOCK, CLOCK])
+    with pytest.raises(OptionError, match="must be JSON"):
+        call_grammar(tools.HERMES, tokenizer, [{"name": "f", "parameters": {"enum": {1}}}])
     with pytest.raises(OptionError, match=r"tools\[0\]"):
         call_grammar(tools.HERMES, tokenizer, [{"type": "web_search"}])

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from math import inf
 
 import tokenizers
@@ -16,6 +16,7 @@ from pronk.text.vocabulary import NORMAL, SPACE, USER_DEFINED, Spec, Vocabulary
 
 _CHUNK_CHARACTERS = 4096
 _LONG_CHUNK_CHARACTERS = 8 * _CHUNK_CHARACTERS
+_CHUNKS_AT_ONCE = 16  # which the library shares among threads
 _WORD_END = re.compile(r"[^\W_][^\w']")  # in any script
 _CUT_CONTEXT = 24  # characters on each side by which a cut is tried
 _LOOKUPS_PER_PIECE = 16  # a model of the whole vocabulary costs about this many dictionary look-ups a piece
@@ -65,18 +66,18 @@ class Encoder:
                 return list(self._pipeline.encode(text).ids)
             self.complete  # noqa: B018 (built once, under the lock)
         ids: list[int] = []
-        for chunk in self._chunks(text):
-            is_long = len(chunk) > _LONG_CHUNK_CHARACTERS
-            if len(ids) > most or (is_long and self._outnumbers(chunk, most - len(ids))):
+        chunks = self._chunks(text)
+        while batch := list(islice(chunks, _CHUNKS_AT_ONCE)):
+            long = [chunk for chunk in batch if len(chunk) > _LONG_CHUNK_CHARACTERS]
+            if len(ids) > most or (long and self._outnumbers("".join(long), most - len(ids))):
                 return None
-            with _long_chunk_lock if is_long else nullcontext():
-                ids += self._encode_chunk(chunk)
+            with _long_chunk_lock if long else nullcontext():
+                ids += self._encode_each(*batch)
         return ids
 
-    def _encode_chunk(self, chunk: str) -> list[int]:
+    def _encode_each(self, *chunks: str) -> list[int]:
         # Unlike `encode`, this works out no offsets, and lets go of the GIL, so that streams do not freeze.
-        ids: list[int] = self.complete.encode_batch_fast([chunk])[0].ids
-        return ids
+        return list(chain.from_iterable(each.ids for each in self.complete.encode_batch_fast(chunks)))
 
     def _chunks(self, text: str) -> Iterator[str]:
         """Cut where a word ends and the ids around it stay the same, since the library is slow on a long text."""
@@ -84,7 +85,7 @@ class Encoder:
         while word_end := _WORD_END.search(text, earliest):
             cut = word_end.start() + 1
             before, after = text[cut - _CUT_CONTEXT : cut], text[cut : cut + _CUT_CONTEXT]
-            if self._encode_chunk(before) + self._encode_chunk(after) == self._encode_chunk(before + after):
+            if self._encode_each(before) + self._encode_each(after) == self._encode_each(before + after):
                 yield text[start:cut]
                 start, earliest = cut, cut + _CHUNK_CHARACTERS
             else:
@@ -94,7 +95,7 @@ class Encoder:
     def _outnumbers(self, word: str, most: float) -> bool:
         """Count the ids of an endless word in slices, which is off by a few for each."""
         size = _LONG_CHUNK_CHARACTERS
-        counts = (len(self._encode_chunk(word[start : start + size])) for start in range(0, len(word), size))
+        counts = (len(self._encode_each(word[start : start + size])) for start in range(0, len(word), size))
         return most < inf and any(count > most for count in accumulate(counts))
 
     def _pieces_in(self, text: str) -> dict[str, int] | None:

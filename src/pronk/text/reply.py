@@ -59,6 +59,7 @@ class ToolCall:
 T = TypeVar("T")
 _Reading: TypeAlias = Generator[None, None, T]  # yields to wait for more text
 _PIECE_CHARACTERS = 1024  # so that what follows a tag is not copied once for every tag
+_MOST_REREADINGS = 8  # of what proved to be no call, where one may yet start; each can cost the whole reply
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them into the history
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
@@ -81,7 +82,7 @@ class ReplyParser:
         self._ended = False
         self._space = ""  # white space that is dropped if a tag comes next
         self._deltas: list[Delta] = []
-        self._n_calls = 0
+        self._n_calls = self._n_failures = 0
         self._parser = self._reply()
 
     def shown_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
@@ -129,17 +130,16 @@ class ReplyParser:
             self._space = ""
             yield from self._spaces()
         syntax = self._syntax
-        while syntax and syntax.bare and (yield from self._peek()) == "{" and (yield from self._calls(syntax)):
+        while syntax and syntax.bare and (yield from self._peek()) == "{" and (yield from self._calls(syntax, "")):
             pass
         say = partial(self._say, kind=Content)
         while (yield from self._until([syntax.opening] if syntax else [], say)) and syntax:
-            if not (yield from self._calls(syntax)):
-                say(syntax.opening)
+            yield from self._calls(syntax, syntax.opening)
         if self._space:
             self._deltas.append(Content(self._space))
 
-    def _calls(self, syntax: ToolSyntax) -> _Reading[bool]:
-        """Read what follows an opening marker. If it holds no call, read nothing."""
+    def _calls(self, syntax: ToolSyntax, opening: str) -> _Reading[bool]:
+        """Read the calls that follow `opening`. If there are none, it is content."""
         before, self._mark = self._n_calls, self._position
         if syntax.name_end:
             yield from self._named_call(syntax)
@@ -153,7 +153,11 @@ class ReplyParser:
         else:
             yield from self._object_call(syntax)
         if self._mark is not None:
-            self._position, self._mark = self._mark, None
+            self._n_failures += 1
+            if self._n_failures <= _MOST_REREADINGS:
+                self._position = self._mark
+            self._say(opening + self._text[self._mark : self._position], Content)
+            self._mark = None
             return False
         yield from self._symbol(syntax.closing or ";")
         yield from self._spaces()

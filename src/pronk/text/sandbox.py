@@ -22,7 +22,6 @@ from jinja2.visitor import NodeTransformer
 from pronk.errors import OptionError
 
 MAX_TEMPLATE_CHARACTERS = 200_000
-_MAX_NODES = 20_000
 _MAX_VARIABLES = 1_000  # Jinja's compiler copies them all for each branch
 _MAX_INTEGER_BITS = 4096
 _MAX_DATE_PATTERN = 200
@@ -256,8 +255,8 @@ class Template:
         try:
             tree = environment.parse(source)
             self.variables = {node.name for node in tree.find_all(nodes.Name)}
-            if len(self.variables) > _MAX_VARIABLES or sum(1 for _ in tree.find_all(nodes.Node)) > _MAX_NODES:
-                raise ValueError(f"it has more than {_MAX_VARIABLES:,} variables or {_MAX_NODES:,} parts")
+            if len(self.variables) > _MAX_VARIABLES:
+                raise ValueError(f"it has more than {_MAX_VARIABLES:,} variables")
             self._template = environment.from_string(_Meter().visit(tree).set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
             raise OptionError(f"{name}, line {error.lineno}: {_one_line(error.message)}", "chat_template") from None

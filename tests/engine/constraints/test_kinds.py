@@ -59,3 +59,10 @@ def test_unreadable_files(tmp_path):
 def test_bad_arguments(make, cause):
     with pytest.raises(OptionError, match=cause):
         walker().compiler.start(make())
+
+
+@pytest.mark.parametrize("kind", [Grammar, JsonSchema])
+@pytest.mark.parametrize("path", [None, "a\0b"])
+def test_what_is_no_path_is_refused(kind, path):
+    with pytest.raises(OptionError, match="not a path"):
+        kind.from_file(path)

@@ -1,4 +1,5 @@
 import pickle
+import random
 import re
 import subprocess
 import sys
@@ -41,6 +42,29 @@ def test_the_mask_holds_exactly_the_tokens_that_fit(name):
     matcher.consume(w.ids[b"a"])
     assert w.allowed(matcher) & w.tokenizer.special_ids == w.tokenizer.end_ids
     assert not matcher.finished
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Regex("[a-zé ]{2,9}"),
+        JsonSchema({"properties": {"the end": {"maxLength": 3}}, "required": ["the end"], "type": "object"}),
+        Grammar('start: /[a-z]+/ (<s> | <[5-9]>) " the"?'),
+        Grammar("SKIP: '/ +/'; s: 'the' '/[a-z]+/' | s ',' s;", "yacc"),
+    ],
+)
+def test_asking_after_one_token_agrees_with_the_mask(constraint):
+    w, rng = walker(), random.Random(0)
+    matcher = w.compiler.start(constraint)
+    for _ in range(30):
+        for token in matcher.forced_tokens():
+            matcher.consume(token)
+        if matcher.finished:
+            matcher = w.compiler.start(constraint)
+            continue
+        asked = set(filter(matcher.allows, range(w.vocab_size)))
+        assert asked == w.allowed(matcher)
+        matcher.consume(rng.choice(sorted(asked)))
 
 
 @every_tokenizer

@@ -4,9 +4,11 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pronk.engine.constraints.lark import STACK_BYTES, GrammarError, prepare
+from pronk.text.vocabulary import Prefix, piece_bytes
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
     from pronk.text.tokenizer import Tokenizer
 
 _stack_lock = threading.Lock()
+# Sets of tokens that a mask can take whole within a JSON string. Each costs a third of a trie to build, so these are
+# just two of llguidance's four.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
 _PLAINER = {
     r"^failed to compile JSON schema: ": "",
     r"Unimplemented keys: \[(.*?)\]": r"these keywords cannot be enforced: \1",
@@ -38,7 +43,10 @@ class _Vocabulary:
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int, end_ids: list[int]) -> None:
         self._tokenizer = tokenizer
         known = min(vocab_size, tokenizer.vocab_size)
-        self.tokens = [*map(tokenizer.token_bytes, range(known)), *[b""] * (vocab_size - known)]  # b"" is never allowed
+        self.tokens = [
+            *map(partial(piece_bytes, tokenizer.vocabulary), range(known)),
+            *[b""] * (vocab_size - known),
+        ]  # b"" is never allowed
         self.special_token_ids = sorted({*tokenizer.special_ids, *end_ids})
         self.eos_token_id = end_ids[0]
         self._special = frozenset(self.special_token_ids)
@@ -46,8 +54,6 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokens that spell exactly `data`, in the middle of a text: so with no dummy space in front."""
-        from pronk.text.vocabulary import Prefix
-
         ids = self._tokenizer.encode_parts(self._tokenizer.split(data.decode(), special=False), Prefix.NEVER)
         usable = self._special.isdisjoint(ids) and max(ids, default=0) < len(self.tokens)
         return ids if usable and b"".join(self.tokens[token] for token in ids) == data else self._spell(data)
@@ -67,10 +73,10 @@ class _Vocabulary:
 
 
 def token_trie(tokenizer: "Tokenizer", vocab_size: int, end_ids: list[int]) -> "LLTokenizer":
-    """The vocabulary as a trie, with slices: sets of tokens that a mask can take whole, as it does within a string."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_ids)), eos_token=end_ids)
+    vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_ids))
+    return LLTokenizer(vocabulary, eos_token=end_ids, slices=_SLICES)
 
 
 def compile_lark(trie: "LLTokenizer", text: str) -> "LLMatcher":
