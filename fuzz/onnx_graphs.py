@@ -35,7 +35,10 @@ def mutate(data, random):
     with suppress(DecodeError, ValueError, IndexError, TypeError):
         model = onnx.ModelProto.FromString(content)
         graph = model.graph
-        _change(random.choice(random.choice([graph.input, graph.output, graph.initializer, graph.node])), random)
+        types = [value.type.tensor_type for value in (*graph.input, *graph.output)]
+        axes = [axis for each in types for axis in each.shape.dim]
+        kinds = [graph.input, graph.output, graph.initializer, graph.node, types, axes]
+        _change(random.choice(random.choice(kinds)), random)
         content = model.SerializeToString()
     return name + b"\n" + content
 

@@ -220,3 +220,25 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(api, "find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match=r'pip install "\.\[onnx\]"'):
         pronk.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "axis", "number", "cause"),
+    [
+        ("model.onnx", "logits", 2, 1 << 62, "a vocabulary of 4,611,"),
+        ("model.onnx", "past_key_values.0.key", 0, 1 << 62, "declares more than"),
+        ("decoder-merge-0.onnx", "past_key_in", 1, 1 << 62, "declares more than"),
+        ("decoder-merge-0.onnx", "attn_mask", None, onnx.TensorProto.INT64, "should be a float"),
+    ],
+)
+def test_what_a_graph_declares_is_checked(copy_of, name, value, axis, number, cause):
+    path = copy_of(stories(split=name != "model.onnx")) / name
+    model = onnx.load(path)
+    (declared,) = (each.type.tensor_type for each in (*model.graph.input, *model.graph.output) if each.name == value)
+    if axis is None:
+        declared.elem_type = number
+    else:
+        declared.shape.dim[axis].dim_value = number
+    onnx.save(model, path)
+    with pytest.raises(ModelFileError, match=cause):
+        pronk.load(path.parent, threads=1)

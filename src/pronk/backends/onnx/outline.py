@@ -16,6 +16,7 @@ from pronk.errors import ModelFileError
 
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9  # in onnx.proto
 _SMALL_BYTES = 1024  # shapes and scalars stay in the graph, whose shape inference needs them
+_MOST_INPUT_VALUES = 1 << 28  # over the axes whose size is fixed
 _TYPES: dict[int, Any] = {
     **{onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.FLOAT16: np.float16},
     **{onnx.TensorProto.UINT8: np.uint8, onnx.TensorProto.INT8: np.int8},
@@ -83,6 +84,8 @@ class Outline:
         for name in inputs:
             if self.inputs[name].type.tensor_type.elem_type not in (*_TYPES, *_INDEX_TYPES):
                 raise ModelFileError(f"{self.path}: input {name!r} should be an integer, float32 or float16 tensor")
+            if prod(size or 1 for size in shape_of(self.inputs[name])) > _MOST_INPUT_VALUES:
+                raise ModelFileError(f"{self.path}: input {name!r} declares more than {_MOST_INPUT_VALUES:,} values")
 
 
 def attribute_of(node: onnx.NodeProto, name: str) -> int:

@@ -15,6 +15,8 @@ from pronk.model.runner import Batch, Chunk, Finished, RunnerSpec
 
 Floats = NDArray[np.float32]
 
+_MOST_TOKENS = 1 << 24  # the size is only declared, and the sampler's memory follows it
+
 
 @dataclass(eq=False)
 class Cache:
@@ -44,6 +46,8 @@ class GraphRunner(ABC):
     """The last cache to be released passes to the next sequence, so each turn of a chat computes only what is new."""
 
     def __init__(self, spec: RunnerSpec, last_graph: Path) -> None:
+        if spec.vocab_size > _MOST_TOKENS:
+            raise ModelFileError(f"{last_graph}: a vocabulary of {spec.vocab_size:,} is more than {_MOST_TOKENS:,}")
         self.spec, self._last_graph = spec, last_graph
         self._caches: dict[int, Cache] = {}
         self._released: list[Cache] = []

@@ -34,6 +34,8 @@ class Parts:
         embed.expect(["input"], ["embed"])
         for layer in layers:
             layer.expect(LAYER_INPUTS, LAYER_OUTPUTS)
+            if dtype_of(layer.inputs["attn_mask"]).kind != "f":
+                raise ModelFileError(f"{layer.path}: input 'attn_mask' is added to the scores, so it should be a float")
         for graph in (norm, head):
             graph.expect(["input"], ["output"])
         self.n_layers = len(layers)
