@@ -56,19 +56,7 @@ def _multiply_halves(name):
     return "\n".join([*lines, "%s = add <16 x i32> %q0, %q1", "ret <16 x i32> %s", "}"])
 
 
-def _multiply_bfloats(name):
-    lines = [f"define internal <16 x float> @{name}(<16 x float> %s0, <32 x bfloat> %a, <32 x bfloat> %b) {{"]
-    lines += [f"%{x}w = bitcast <32 x bfloat> %{x} to <16 x i32>" for x in "ab"]
-    for n, (operation, operand) in enumerate([("and", -65536), ("shl", 16)]):
-        for x in "ab":
-            lines.append(f"%{x}i{n} = {operation} <16 x i32> %{x}w, splat (i32 {operand})")
-            lines.append(f"%{x}f{n} = bitcast <16 x i32> %{x}i{n} to <16 x float>")
-        lines += [f"%p{n} = fmul <16 x float> %af{n}, %bf{n}", f"%s{n + 1} = fadd <16 x float> %s{n}, %p{n}"]
-    return "\n".join([*lines, "ret <16 x float> %s2", "}"]).replace("<32 x bfloat>", "<32 x i16>")
-
-
 _STAND_INS = {
-    "x86.avx512bf16.dpbf16ps.512": _multiply_bfloats,
     "x86.avx512.pmaddw.d.512": _multiply_halves,
     "x86.avx512.vpdpbusd.512": lambda name: _dot_product(name, 16, "zext"),
     "x86.avx512.vpdpbusd.256": lambda name: _dot_product(name, 8, "zext"),
@@ -77,7 +65,6 @@ _STAND_INS = {
 
 
 def _emulated(text):
-    text = text.replace("<32 x bfloat>", "<32 x i16>")
     for name, define in _STAND_INS.items():
         text = re.sub(rf"^declare .* @llvm\.{re.escape(name)}\(.*$", define(name), text, flags=re.MULTILINE)
         text = text.replace(f"@llvm.{name}(", f"@{name}(")

@@ -100,7 +100,8 @@ def target_machine(isa: Isa, triple: str | None = None) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    harmless = ["prfchw"] if isa.family == "x86" else []  # does nothing on the few that lack it
+    # The first does nothing on the few that lack it. The second stops LLVM from splitting VNNI's 16-bit product in two.
+    harmless = ["prfchw", "fast-dpwssd"] if isa.family == "x86" else []
     features = ",".join("+" + feature for feature in (*isa.features, *harmless))
     chosen = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return chosen.create_target_machine(features=features, opt=2, jit=True)

@@ -25,8 +25,9 @@ class Isa:
         return bool(self.family)
 
     @property
-    def has_bfloat(self) -> bool:
-        return "avx512bf16" in self.features
+    def multiplies_halves(self) -> bool:
+        """Whether it has a dot product of 16-bit integers, which outruns float32."""
+        return self.family == "x86"
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
@@ -36,7 +37,6 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512bf16", "x86", (*_AVX512, "avx512vnni", "avx512bf16"), lanes=16, registers=32, dot="vnni"),
         Isa("avx512", "x86", (*_AVX512, "avx512vnni"), lanes=16, registers=32, dot="vnni"),
         Isa("avxvnni", "x86", (*_AVX2, "avxvnni"), lanes=8, registers=16, dot="vnni"),
         Isa("avx2", "x86", _AVX2, lanes=8, registers=16, dot="pairs"),
@@ -61,16 +61,10 @@ def current_isa() -> Isa:
     choices = supported_isas()
     name = os.environ.get("PRONK_ISA", "").lower()
     if not name:
-        return next(isa for isa in choices if not isa.has_bfloat or _gains_from_bfloat())
+        return choices[0]
     if ISAS.get(name) not in choices:
         raise DeviceError(f"PRONK_ISA is {name!r}, but this processor runs {', '.join(isa.name for isa in choices)}")
     return ISAS[name]
-
-
-@cache
-def _gains_from_bfloat() -> bool:
-    """Only AMD's bfloat16 dot product outruns float32 multiplication."""
-    return bool(llvm.get_host_cpu_name().startswith("znver"))
 
 
 def _host_features() -> set[str]:

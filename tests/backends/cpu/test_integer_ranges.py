@@ -14,7 +14,8 @@ from pronk.backends.cpu.weights import Weights
 from pronk.backends.reference.forward import forward
 from pronk.jit import Call, shared_team
 from pronk.model.parts import Linear, rewrite
-from pronk.quant.formats import F16, BlockFormat
+from pronk.quant.encode import convert
+from pronk.quant.formats import BF16, F16, BlockFormat
 from pronk.quant.tensor import Tensor
 from tests.backends.builders import KERNEL_FORMATS, Design, feed
 from tests.backends.conformance import SETTINGS, assert_close
@@ -24,13 +25,14 @@ COLUMNS = 512
 
 def multiply(tensor, x):
     weights, team, out = Weights(), shared_team(1), np.zeros((len(x), ROW_MULTIPLE), np.float32)
-    matrix, form = weights.matrix([tensor]), input_for(tensor.format)
+    matrix = weights.matrix([tensor])
+    form = input_for(matrix.format)
     weights.load(team)
     inputs = np.zeros(input_bytes(form, COLUMNS, len(x)), np.uint8)
     prepare = rowwise.rowwise(rowwise.Copy(), COLUMNS, 1, False, form)
     team.call(Call(prepare, [x, None, None, None, None, COLUMNS, inputs, len(x)], len(x)))
     shape = [matrix.address, 1, COLUMNS, matrix.row_bytes, np.array([0, 0, len(x)])]
-    team.call(Call(matmul(tensor.format), [*shape, inputs, len(x), None, None, out, ROW_MULTIPLE]))
+    team.call(Call(matmul(matrix.format), [*shape, inputs, len(x), None, None, out, ROW_MULTIPLE]))
     return out[:, : tensor.n_rows]
 
 
@@ -46,6 +48,24 @@ def test_the_largest_weights_times_the_largest_inputs(form):
     signs = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 0, 0, 0], [1, 1, 1, 1, -1, -1, -1, -1], [1, 1, 0.99, 1.01]]
     x, floats = np.array([np.resize(each, COLUMNS) for each in signs], np.float32), tensor.to_floats()
     assert (abs(multiply(tensor, x) - x @ floats.T) <= 0.015 * abs(x) @ abs(floats.T) + 1e-3).all()
+
+
+def test_float_weights_that_lie_along_their_inputs():
+    floats = np.random.default_rng(0).standard_normal((4, COLUMNS), np.float32)
+    floats[1], floats[2], floats[3, 7] = 0, 0.999, 6e4
+    tensor = convert(Tensor.from_floats("extreme", floats), BF16)
+    x = tensor.to_floats()
+    lengths = np.linalg.norm(x, axis=1)
+    assert (abs(multiply(tensor, x) - x @ x.T) <= 3e-4 * np.outer(lengths, lengths)).all()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_float_weight_that_is_not_finite_spoils_its_own_row(bad):
+    floats = np.ones((2, COLUMNS), np.float32)
+    floats[1, 300] = bad
+    rows = (floats.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    tensor = Tensor("bad", BF16, floats.shape, lambda start, stop: rows[start:stop])
+    assert np.isfinite(multiply(tensor, np.ones((1, COLUMNS), np.float32))).tolist() == [[True, False]]
 
 
 @pytest.mark.parametrize("size", [1e-6, 1.0, 3e5], ids=["tiny", "usual", "past float16"])

@@ -14,7 +14,7 @@ from tests.backends.conformance import SETTINGS
 WIDE = {"width": 256, "inner": 512, "head_size": 64, "vocab": 999}
 DESIGNS = {
     "float32": (Design(width=68, inner=172, n_heads=6, head_size=8, vocab=9999), KvType.F32),
-    "mixed": (Design((Q4_0, Q8_0, BF16, Q4_K, Q6_K, Q5_1, IQ4_XS), **WIDE), KvType.F16),
+    "mixed": (Design((Q4_0, Q8_0, BF16, Q4_K, Q6_K, Q5_1, IQ4_XS), **WIDE), None),
     "windows": (Design((Q8_0,), **WIDE, windows=(300, 20), gemma=True), KvType.Q8),
     "experts": (Design((Q4_K,), **WIDE, n_experts=4), KvType.F16),
 }
@@ -36,8 +36,8 @@ def test_the_same_tokens_give_the_same_bits(name):
 
 
 def test_rubbish_left_in_a_page_does_not_reach_its_next_owner():
-    decoder = Design(windows=(5, None)).build()
-    for kv_type in KvType:
+    decoder = Design((BF16,), windows=(5, None)).build()
+    for kv_type in (None, *KvType):
         clean, dirty = (CpuRunner(decoder, replace(SETTINGS, kv_type=kv_type)) for _ in range(2))
         for cache in dirty._space.caches.values():
             cache.pool[:] = 0xFF  # NaN in every float type
@@ -45,9 +45,9 @@ def test_rubbish_left_in_a_page_does_not_reach_its_next_owner():
         assert np.array_equal(feed(dirty, tokens, [3, 1])[0], feed(clean, tokens, [3, 1])[0])
 
 
-@pytest.mark.parametrize("form", [Q4_0, Q4_K, BF16])
+@pytest.mark.parametrize("form", [Q4_0, Q8_0, Q4_K, BF16])
 def test_nan_in_a_weight_reaches_the_logits(form):
     decoder = Design((form,), **WIDE).build()
     decoder.layers[0].attention_norm.gain.read(0, 1).view(np.float32)[0, 7] = np.nan
-    (logits,) = feed(CpuRunner(decoder, SETTINGS), [[1, 2, 3]], [3])
+    (logits,) = feed(CpuRunner(decoder, replace(SETTINGS, kv_type=None)), [[1, 2, 3]], [3])
     assert np.isnan(logits).all()

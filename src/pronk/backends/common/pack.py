@@ -6,18 +6,48 @@ from operator import or_
 import numpy as np
 from numpy.typing import NDArray
 
-from pronk.backends.common.tiles import FLOAT_COLUMNS, QUADS, STRIP, TileLayout, packed_row_bytes
+from pronk.backends.common.tiles import (
+    FIXED16,
+    FIXED_COLUMNS,
+    LONGEST,
+    QUADS,
+    STRIP,
+    TileLayout,
+    packed_row_bytes,
+)
 from pronk.errors import UnsupportedError
-from pronk.jit import Body, Call, Ptr, Team, Val, const, i8, i16, i32, i64, kernel, loop, minimum, when
+from pronk.jit import (
+    Body,
+    Call,
+    Ptr,
+    Team,
+    Val,
+    Var,
+    const,
+    f32,
+    fma,
+    i8,
+    i16,
+    i32,
+    i64,
+    kernel,
+    loop,
+    minimum,
+    sqrt,
+    when,
+)
+from pronk.jit.maths import round_to_int
 from pronk.quant.fields import read_field
 from pronk.quant.formats import BlockFormat, FloatFormat
 from pronk.quant.tensor import Tensor
 
 
-def pack(tensor: Tensor, tiles: NDArray[np.uint8], tile_rows: int, team: Team) -> None:
-    """Fill `tiles`, which must hold `matrix_bytes` zeros."""
-    form, per_tile = tensor.format, tile_rows * packed_row_bytes(tensor.format, tensor.n_columns)
-    if isinstance(form, BlockFormat):
+def pack(tensor: Tensor, tiles: NDArray[np.uint8], tile_rows: int, team: Team, fixed: bool = False) -> None:
+    """Fill `tiles`, which must hold `matrix_bytes` zeros. If `fixed`, bfloat16 becomes `FIXED16`."""
+    form, per_tile = tensor.format, tile_rows * packed_row_bytes(FIXED16 if fixed else tensor.format, tensor.n_columns)
+    if fixed:
+        packer = _pack_fixed(tile_rows)
+    elif isinstance(form, BlockFormat):
         packer = _pack_blocks(form, tile_rows)
     elif isinstance(form, FloatFormat):
         packer = _pack_floats(form.block_bytes, tile_rows)
@@ -32,21 +62,54 @@ def pack(tensor: Tensor, tiles: NDArray[np.uint8], tile_rows: int, team: Team) -
 
 @kernel(i8.ptr, i8.ptr, i64, i64, i64)
 def _pack_floats(value_bytes: int, tile_rows: int) -> Body:
-    element, side = (i16, 8) if value_bytes == 2 else (i32, 4)
+    element = i16 if value_bytes == 2 else i32
 
     def body(tile: Val, source: Ptr, target: Ptr, n_rows: Val, n_columns: Val, per_tile: Val) -> None:
         source, target = source.view(element) + tile * tile_rows * n_columns, (target + tile * per_tile).view(element)
-        rows = minimum(n_rows - tile * tile_rows, tile_rows)
-        whole = rows // tile_rows * (n_columns // FLOAT_COLUMNS * FLOAT_COLUMNS)
-        with loop(0, whole, side) as column:
-            for top in range(0, tile_rows, side):
-                square = [source.load((top + row) * n_columns + column, side) for row in range(side)]
-                for n, vector in enumerate(_transpose(square)):
-                    target[(column + n) * tile_rows + top] = vector
-        with loop(0, rows) as row, loop(whole, n_columns) as column:
-            target[column * tile_rows + row] = source[row * n_columns + column]
+        _copy_across(source, n_columns, target, tile_rows, n_rows - tile * tile_rows, n_columns)
 
     return body
+
+
+@kernel(i8.ptr, i8.ptr, i64, i64, i64)
+def _pack_fixed(tile_rows: int) -> Body:
+    """As the unit is a power of two, nearly every weight stays exact. It is infinite if any weight is not finite."""
+    most_pairs = FIXED_COLUMNS // 2
+
+    def halves(words: Val) -> list[Val]:
+        return [(words << 16).view(f32), (words & 0xFFFF0000).view(f32)]
+
+    def body(tile: Val, source: Ptr, target: Ptr, n_rows: Val, n_columns: Val, per_tile: Val) -> None:
+        stride = n_columns // 2
+        with loop(0, stride, most_pairs) as first:
+            units = (target + tile * per_tile).view(f32) + (first + first // most_pairs) * tile_rows
+            pairs, n_pairs = units.view(i32) + tile_rows, minimum(stride - first, most_pairs)
+            rows = source.view(i32) + (tile * tile_rows * stride + first)
+            _copy_across(rows, stride, pairs, tile_rows, n_rows - tile * tile_rows, n_pairs)
+            squares = Var(const(f32[tile_rows], 1e-30))
+            with loop(0, n_pairs * tile_rows, tile_rows) as at:
+                low, high = halves(pairs.load(at, tile_rows))
+                squares.v += fma(low, low, high * high)
+            units[0] = unit = ((sqrt(squares.v) * (2 / LONGEST)).view(i32) & 0x7F800000).view(f32)
+            inverse = 1.0 / unit
+            with loop(0, n_pairs * tile_rows, tile_rows) as at:
+                low, high = (round_to_int(half * inverse) for half in halves(pairs.load(at, tile_rows)))
+                pairs[at] = low & 0xFFFF | high << 16
+
+    return body
+
+
+def _copy_across(source: Ptr, stride: Val, target: Ptr, tile_rows: int, rows_left: Val, n_columns: Val) -> None:
+    """[rows, columns] to [columns, tile_rows]."""
+    side, rows = 128 // source.element.bits, minimum(rows_left, tile_rows)
+    whole = rows // tile_rows * (n_columns & -side)
+    with loop(0, whole, side) as column:
+        for top in range(0, tile_rows, side):
+            square = [source.load((top + row) * stride + column, side) for row in range(side)]
+            for n, vector in enumerate(_transpose(square)):
+                target[(column + n) * tile_rows + top] = vector
+    with loop(0, rows) as row, loop(whole, n_columns) as column:
+        target[column * tile_rows + row] = source[row * stride + column]
 
 
 def _transpose(vectors: list[Val]) -> list[Val]:

@@ -3,8 +3,10 @@
 A vector then holds the same few columns of many rows. No sum is ever horizontal, a block's scales are one
 vector, and one layout serves one token or hundreds. Rows are padded with zeros to a multiple of 32.
 
-A float tile is [columns, rows], with the columns padded to a multiple of 8. A block format's tile is, for each
-of its blocks, in no more bytes than the file uses:
+A float tile is [columns, rows], with the columns padded to a multiple of 8. In `FIXED16` it is, for each 256 of those
+columns, [rows] float32 powers of two and then the [pairs of columns, rows, 2] 16-bit integers that they multiply.
+
+A block format's tile is, for each of its blocks, in no more bytes than the file uses:
 
     d       [rows] float16, or one byte each if it is an exponent
     dmin    [rows] float16, if the format has it
@@ -21,6 +23,12 @@ ROW_MULTIPLE = 32
 STRIP = 32  # columns
 QUADS = STRIP // 4
 FLOAT_COLUMNS = 8
+
+FIXED16 = FloatFormat("FIXED16", -1, block=2, block_bytes=4)  # what bfloat16 becomes where integers are faster
+FIXED_COLUMNS = 256
+LONGEST = (
+    32700.0  # integers of this Euclidean length fit 16 bits after rounding, and two such have a 32-bit dot product
+)
 
 
 class Part(NamedTuple):
@@ -41,7 +49,10 @@ def padded_rows(n_rows: int) -> int:
 
 
 def packed_row_bytes(form: WeightFormat, n_columns: int) -> int:
-    return form.row_bytes(round_up(n_columns, FLOAT_COLUMNS) if isinstance(form, FloatFormat) else n_columns)
+    if not isinstance(form, FloatFormat):
+        return form.row_bytes(n_columns)
+    n_units = -(-n_columns // FIXED_COLUMNS) if form is FIXED16 else 0
+    return form.row_bytes(round_up(n_columns, FLOAT_COLUMNS)) + 4 * n_units
 
 
 def matrix_bytes(form: WeightFormat, n_rows: int, n_columns: int) -> int:

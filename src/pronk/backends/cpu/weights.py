@@ -1,15 +1,15 @@
 """A runner's weights, in the kernels' layout."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pronk.backends.common.memory import reserve
 from pronk.backends.common.pack import pack
-from pronk.backends.common.tiles import matrix_bytes, packed_row_bytes, padded_rows, round_up
-from pronk.backends.cpu.kernels.unpack import BF16_PAIRS, tile_rows
+from pronk.backends.common.tiles import FIXED16, matrix_bytes, packed_row_bytes, padded_rows, round_up
+from pronk.backends.cpu.kernels.unpack import tile_rows
 from pronk.errors import UnsupportedError
 from pronk.jit import Slot, Team, address_of, aligned_zeros, current_isa
 from pronk.quant.formats import BF16, BlockFormat, FloatFormat
@@ -46,7 +46,7 @@ class Matrix:
         """Fill zeroed memory, and use it from now on."""
         each = matrix_bytes(self.format, self.n_rows, self.n_columns)
         for n, tensor in enumerate(self.tensors):
-            pack(replace(tensor, format=self.format), memory[n * each : (n + 1) * each], tile_rows(current_isa()), team)
+            pack(tensor, memory[n * each : (n + 1) * each], tile_rows(current_isa()), team, self.format is FIXED16)
         self.address.value = address_of(memory)
 
 
@@ -63,8 +63,9 @@ class Weights:
         for other in tensors:
             if (other.format, other.shape) != (first.format, first.shape):
                 raise UnsupportedError(f"{other.name} and {first.name} are experts of one layer, but differ in type")
-        in_pairs = first.format is BF16 and current_isa().has_bfloat and first.n_columns % 2 == 0
-        return self.matrices.setdefault(key, Matrix(key, BF16_PAIRS if in_pairs else first.format, Slot()))
+        # Fixed point is finer than bfloat16 arithmetic, but coarser than float16's.
+        fixed = first.format is BF16 and current_isa().multiplies_halves and first.n_columns % 2 == 0
+        return self.matrices.setdefault(key, Matrix(key, FIXED16 if fixed else first.format, Slot()))
 
     def load(self, team: Team, progress: Progress | None = None) -> None:
         sizes = [round_up(matrix.n_bytes, 64) for matrix in self.matrices.values()]

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from math import gcd
 from operator import add
 
-from pronk.backends.cpu.kernels.fixed_point import LONGEST, TINY, inverse_length, inverse_root
+from pronk.backends.common.tiles import LONGEST
+from pronk.backends.cpu.kernels.fixed_point import TINY, inverse_root, write_fixed
 from pronk.backends.cpu.kernels.float_product import add_outer_product, sum_registers
 from pronk.backends.cpu.kernels.pages import HeadPages
-from pronk.backends.cpu.kernels.primitives import dot_halves
+from pronk.backends.cpu.kernels.primitives import add_halves
 from pronk.backends.cpu.kernels.schedule import SPAN
 from pronk.jit import (  # fmt: skip
     Ptr,
@@ -28,7 +29,6 @@ from pronk.jit import (  # fmt: skip
     loop,
     maximum,
     minimum,
-    pin,
     scratch,
     select,
     spans,
@@ -67,11 +67,8 @@ class SpanWork:
         if self._per_word == 1:
             for at, n in spans(size, target().lanes):
                 query[at] = q.load(at, n) * scale
-            return
-        factor = LONGEST * inverse_length(q, size)
-        for at, n in spans(size, 2 * target().lanes):
-            query.view(i16)[at] = round_to_int(q.load(at, n) * factor).to(i16)
-        query[size // 2] = scale / factor
+        else:
+            query[size // 2] = write_fixed(query.view(i16), q, size) * scale
 
     def begin(self, span_start: Val, last: Val) -> None:
         """Note where this span's values and the next one's keys lie, up to position `last`."""
@@ -126,11 +123,8 @@ class SpanWork:
         def vector(j: int) -> Val:
             return row.load(j * count, count).to(f32 if self._per_word == 1 else i16)
 
-        def add_pairs(x: Val, y: Val, total: Val) -> Val:
-            return pin(total + dot_halves(x, y)) if total.lanes == target().lanes else total + dot_halves(x, y)
-
         add_outer_product(
-            sums, lambda i: words.view(self._word)[i * step], vector, fma if self._per_word == 1 else add_pairs
+            sums, lambda i: words.view(self._word)[i * step], vector, fma if self._per_word == 1 else add_halves
         )
 
     def _score_page(self, queries: Ptr, n_queries: int, page: Val, scores: Ptr) -> None:

@@ -63,17 +63,17 @@ class Dots:
             pairs = dot_pairs(levels(quad, vector), inputs(quad, token))
             if self.method is Method.PAIRS:
                 return dot.view(i16) + pairs
-            fours = pairs + dot_pairs(levels(quad + 1, vector), inputs(quad + 1, token))
+            fours = pairs + dot_pairs(levels(quad + quads // 2, vector), inputs(quad + quads // 2, token))
             return dot + dot_halves(fours, steps(quad, token))
 
         def spread(token: int, word: Val | int) -> Val:
             return const(words, records[token].view(i32)[word])
 
         inputs = cache(lambda quad, token: spread(token, strip * QUADS + quad))
-        steps = cache(lambda quad, token: spread(token, layout.steps_at // 4 + strip * (QUADS // 2) + quad // 2))
+        steps = cache(lambda quad, token: spread(token, layout.steps_at // 4 + strip * (QUADS // 2) + quad))
         start = layout.starts_at // 4 + strip * (STRIP // layout.run) + run
         dots = [[spread(n, start) if layout.offset else const(words, 0)] * n_vectors for n in range(len(records))]
-        for quad in range(run * quads, (run + 1) * quads, 2 if layout.n_steps else 1):
+        for quad in range(quads // 2) if layout.n_steps else range(run * quads, (run + 1) * quads):
             for token, vector in register_order(len(records), n_vectors):
                 dots[token][vector] = pin(add(dots[token][vector], quad, token, vector))
         return dots

@@ -1,8 +1,8 @@
 """Read single rows out of tiles, so that a tied embedding is stored once."""
 
-from pronk.backends.common.tiles import QUADS, STRIP, TileLayout, packed_row_bytes
-from pronk.backends.cpu.kernels.unpack import BF16_PAIRS, BlockRows, read_floats, tile_rows
-from pronk.jit import Body, Ptr, Val, const, f32, i8, i32, i64, kernel, loop, scratch, target, widen_bfloat
+from pronk.backends.common.tiles import FIXED16, FIXED_COLUMNS, QUADS, STRIP, TileLayout, packed_row_bytes
+from pronk.backends.cpu.kernels.unpack import BlockRows, read_floats, tile_rows
+from pronk.jit import Body, Ptr, Val, const, f32, i8, i16, i32, i64, kernel, loop, scratch, target
 from pronk.quant.formats import BlockFormat, FloatFormat
 
 
@@ -14,10 +14,14 @@ def embed(form: FloatFormat | BlockFormat, width: int) -> Body:
     def body(item: Val, table: Ptr, tokens: Ptr, factor: Val, out: Ptr, stride: Val) -> None:
         token, out = tokens[item].to(i64), out + item * stride
         tile, row = table + token // rows * (rows * packed_row_bytes(form, width)), token % rows
-        if isinstance(form, FloatFormat):
-            with loop(0, width // form.block) as block:
-                stored = read_floats(form, tile, block * rows + row, 1)
-                out[block * form.block] = (widen_bfloat(stored) if form is BF16_PAIRS else stored) * factor
+        if form is FIXED16:
+            with loop(0, width // 2) as pair:
+                words, chunk = tile.view(i32) + row, 2 * pair // FIXED_COLUMNS
+                unit = words.view(f32)[chunk * (FIXED_COLUMNS // 2 + 1) * rows]
+                out[2 * pair] = words.load((pair + chunk + 1) * rows, 1).view(i16).to(f32) * unit * factor
+        elif isinstance(form, FloatFormat):
+            with loop(0, width) as column:
+                out[column] = read_floats(form, tile, column * rows + row, 1) * factor
         else:
             _decode_row(TileLayout(form, rows), tile, row, width, factor, out)
 

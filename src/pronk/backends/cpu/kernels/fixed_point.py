@@ -2,13 +2,21 @@
 
 from operator import add
 
-from pronk.jit import Ptr, Val, Var, across, const, f32, fma, i32, maximum, spans, sqrt
+from pronk.backends.common.tiles import LONGEST
+from pronk.jit import Ptr, Val, Var, across, const, f32, fma, i16, i32, maximum, spans, sqrt
+from pronk.jit.maths import round_to_int
 
-# A vector of this length fits 16 bits even after rounding, and the dot product of two fits 32, whatever their size.
-LONGEST = 32700.0
 TINY = 1e-30  # keeps the inverses finite
 
 _LANES = 16
+
+
+def write_fixed(out: Ptr, x: Ptr, size: int) -> Val:
+    """Write floats as the longest 16-bit vector that is safe to multiply, and give the unit that it counts."""
+    factor = LONGEST * inverse_length(x, size)
+    for at, n in spans(size, _LANES):
+        out[at] = round_to_int(x.load(at, n) * factor).to(i16)
+    return 1.0 / factor
 
 
 def inverse_length(x: Ptr, size: int) -> Val:

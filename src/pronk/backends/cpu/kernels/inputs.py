@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
-from pronk.backends.common.tiles import STRIP
-from pronk.jit import Ptr, Val, Var, across, const, f32, fma, i8, i16, i32, loop, maximum, scratch, select, target
+from pronk.backends.common.tiles import FIXED_COLUMNS, STRIP
+from pronk.backends.cpu.kernels.fixed_point import write_fixed
+from pronk.jit import Ptr, Val, Var, across, const, f32, fma, i8, i16, i32, loop, maximum, scratch, spans, target
 from pronk.jit.maths import round_to_int
 
 Reader = Callable[[Val, int], Val]  # (column, count) -> that many floats
@@ -16,26 +17,26 @@ Reader = Callable[[Val, int], Val]  # (column, count) -> that many floats
 
 @dataclass(frozen=True)
 class FloatInput:
-    in_bfloats: bool
-
     columns = 128  # in a chunk
-    block = STRIP  # columns that are written at once
+    chunk_bytes = 4 * columns
 
-    @property
-    def block_bytes(self) -> int:
-        return self.block * (2 if self.in_bfloats else 4)
+    def write(self, chunk: Ptr, read: Reader, column: Val, count: int) -> None:
+        for at, n in spans(count, STRIP):
+            chunk.view(f32)[at] = read(column + at, n).padded(STRIP)
 
-    @property
-    def chunk_bytes(self) -> int:
-        return self.columns // self.block * self.block_bytes
 
-    def write(self, record: Ptr, read: Reader, column: Val, count: int) -> None:
-        values = read(column, count).padded(self.block)
-        if self.in_bfloats:
-            bits = values.view(i32)
-            record.view(i16)[0] = (select(values != values, bits, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(i16)
-        else:
-            record.view(f32)[0] = values
+@dataclass(frozen=True)
+class FixedInput:
+    """Each chunk is 16-bit integers, and then the float32 unit that they count."""
+
+    columns = FIXED_COLUMNS
+    chunk_bytes = 2 * columns + 4
+
+    def write(self, chunk: Ptr, read: Reader, column: Val, count: int) -> None:
+        floats = scratch(f32, self.columns)
+        for at, n in spans(count, STRIP):
+            floats[at] = read(column + at, n)
+        chunk.view(f32)[self.columns // 2] = write_fixed(chunk.view(i16), floats, count)
 
 
 @dataclass(frozen=True)
@@ -82,51 +83,70 @@ class ByteInput:
     def chunk_bytes(self) -> int:
         return self.columns // self.block * self.block_bytes
 
-    def write(self, record: Ptr, read: Reader, column: Val, count: int) -> None:
-        # Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits.
-        floats, peaks = scratch(f32, self.block), Var(const(i32[target().lanes], _TINY_BITS))
-        sizes = scratch(f32, self.block // 4)
+    def write(self, chunk: Ptr, read: Reader, column: Val, count: int) -> None:
+        """In short loops whose turns are independent: one long chain for each block would leave the core waiting."""
+        floats, inverses = (scratch(f32, self.columns) for _ in range(2))
+        sizes, steps = scratch(f32, self.columns // 2), scratch(i32, self.columns // 2)
+        largest = 127.0 * (self.n_steps or 1)
+
+        def record_of(at: Val) -> Ptr:
+            return chunk + at // self.block * self.block_bytes
+
+        with loop(0, count, STRIP) as at:
+            floats[at] = read(column + at, STRIP)
+        with loop(0, count, self.block) as first:
+            peak = self._peak(floats + first, sizes + first // 2)
+            (record_of(first) + self.scale_at).view(f32)[0], inverses[first] = peak * (1 / largest), largest / peak
+        if self.n_steps:
+            with loop(0, count, STRIP) as at:
+                least = fma(sizes.load(at // 2, _HALF), inverses[at & -self.block] * (1 / 127), 0.501)
+                steps[at // 2] = step = round_to_int(least)
+                (record_of(at) + self.steps_at).view(i16)[at % self.block // 4] = step.pick(range(0, _HALF, 2)).to(i16)
+        with loop(0, count, STRIP) as at:
+            factor = inverses[at & -self.block]
+            if self.n_steps:
+                step = steps.load(at // 2, _HALF)
+                factor = (factor / step.to(f32)).pick([*range(_HALF)] * 2)
+            levels = round_to_int(floats.load(at, STRIP) * factor)
+            record_of(at)[at % self.block] = levels.to(i8)
+            if self.n_steps:
+                levels = (across(add, levels, down_to=_HALF) * step).padded(STRIP)  # only their sum is needed
+            self._write_sums(record_of(at), at % self.block, levels)
+
+    def _peak(self, floats: Ptr, sizes: Ptr) -> Val:
+        """Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits."""
+        peaks = Var(const(i32[target().lanes], _TINY_BITS))
         with loop(0, self.block, STRIP) as at:
-            floats[at] = values = read(column + at, STRIP)
+            values = floats.load(at, STRIP)
             if self.n_steps:  # rounding four values may add 2 to their sum, which must stay below 129
-                sizes[at // 4] = values = (_sum_fours(abs(values)) + abs(_sum_fours(values))) * (0.5 * 127 / 126.9)
-            peaks.v = maximum(across(maximum, values.view(i32) & 0x7FFFFFFF, down_to=peaks.v.lanes), peaks.v)
-        peak, largest = across(maximum, peaks.v).view(f32), 127.0 * (self.n_steps or 1)
-        (record + self.scale_at).view(f32)[0] = scale = peak * (1 / largest)
-        inverse = largest / peak
-        with loop(0, self.block, STRIP) as at:
-            factors = inverse
-            if self.n_steps:
-                steps = round_to_int(fma(sizes.load(at // 4, STRIP // 4), inverse * (1 / 127), 0.501))
-                (record + self.steps_at).view(i16)[at // 4] = steps.to(i16)
-                factors = (inverse / steps.to(f32)).pick(_FOUR_OF)
-            levels = round_to_int(floats.load(at, STRIP) * factors)
-            record[at] = levels.to(i8)
-            if self.n_steps:
-                levels *= steps.pick(_FOUR_OF)
-            for first in range(0, STRIP, self.run) if self.offset else ():
-                quad = across(add, levels.pick(range(first, first + self.run)), down_to=4) * -self.offset
-                halves = quad.pick([0, 2]) + quad.pick([1, 3])
-                word = halves.to(i16).view(i32) if self.in_pairs else halves[0] + halves[1]
-                (record + self.starts_at).view(i32)[(at + first) // self.run] = word
-            for first in range(0, STRIP, self.group) if self.group else ():
-                total = across(add, levels.pick(range(first, first + self.group)))
-                if self.block == STRIP:
-                    (record + self.sums_at).view(f32)[0] = total.to(f32) * scale
-                else:
-                    (record + self.sums_at).view(i16)[(at + first) // self.group] = total.to(i16)
+                sizes[at // 2] = values = (_sum_fours(abs(values)) + abs(_sum_fours(values))) * (0.5 * 127 / 126.9)
+            peaks.v = maximum(across(maximum, abs(values).view(i32), down_to=peaks.v.lanes), peaks.v)
+        return across(maximum, peaks.v).view(f32)
+
+    def _write_sums(self, record: Ptr, at: Val, levels: Val) -> None:
+        for first in range(0, STRIP, self.run) if self.offset else ():
+            quad = across(add, levels.pick(range(first, first + self.run)), down_to=4) * -self.offset
+            halves = quad.pick([0, 2]) + quad.pick([1, 3])
+            word = halves.to(i16).view(i32) if self.in_pairs else halves[0] + halves[1]
+            (record + self.starts_at).view(i32)[(at + first) // self.run] = word
+        for first in range(0, STRIP, self.group) if self.group else ():
+            total = across(add, levels.pick(range(first, first + self.group)))
+            if self.block == STRIP:
+                (record + self.sums_at).view(f32)[0] = total.to(f32) * (record + self.scale_at).view(f32)[0]
+            else:
+                (record + self.sums_at).view(i16)[(at + first) // self.group] = total.to(i16)
 
 
-Input = FloatInput | ByteInput
+Input = FloatInput | FixedInput | ByteInput
 
+_HALF = STRIP // 2
 _TINY_BITS = 0x0D000000  # about 4e-31: keeps the reciprocal of an all-zero strip finite
-_FOUR_OF = [column // 8 * 2 + column // 2 % 2 for column in range(STRIP)]  # a pair from each of two quads
 
 
 def _sum_fours(values: Val) -> Val:
-    pairs = values.pick(range(0, STRIP, 2)) + values.pick(range(1, STRIP, 2))
-    firsts = [n for n in range(STRIP // 2) if n % 4 < 2]
-    return pairs.pick(firsts) + pairs.pick(n + 2 for n in firsts)
+    """For each column in the first half of a strip: it, its neighbour, and the same two in the second half."""
+    twos = across(add, values, down_to=_HALF)
+    return twos + twos.pick(lane ^ 1 for lane in range(twos.lanes))
 
 
 def input_bytes(form: Input, n_columns: int, n_rows: int) -> int:

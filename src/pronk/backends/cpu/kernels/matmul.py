@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pronk.backends.cpu.kernels.block_product import BlockProduct, block_product
 from pronk.backends.cpu.kernels.dots import Dots
-from pronk.backends.cpu.kernels.float_product import FloatProduct
+from pronk.backends.cpu.kernels.float_product import FloatProduct, float_product
 from pronk.backends.cpu.kernels.inputs import Input
 from pronk.backends.cpu.kernels.unpack import ITEM_ROWS, Turn, tile_rows
 from pronk.jit import (
@@ -52,7 +52,7 @@ def matmul(form: FloatFormat | BlockFormat) -> Body:
         item: Val, weights: Ptr, n_items: Val, n_columns: Val, row_bytes: Val, groups: Ptr,
         inputs: Ptr, capacity: Val, bias: Ptr, addend: Ptr, out: Ptr, stride: Val,
     ) -> None:  # fmt: skip
-        product = FloatProduct(form) if isinstance(form, FloatFormat) else block_product(form)
+        product = float_product(form) if isinstance(form, FloatFormat) else block_product(form)
         group, height = groups + item // n_items * GROUP_WORDS, tile_rows(target())
         matrix_top, stop = group[0] * ITEM_ROWS * n_items, group[1] + group[2]
         tops = [(item % n_items + n * n_items) * height for n in range(ITEM_ROWS // height)]

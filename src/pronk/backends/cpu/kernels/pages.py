@@ -8,7 +8,8 @@ Where integers are multiplied in pairs, each two rows of both matrices are inter
 from dataclasses import dataclass
 
 from pronk.backends.common.settings import KvType
-from pronk.backends.cpu.kernels.fixed_point import LONGEST, inverse_length, inverse_peak
+from pronk.backends.common.tiles import LONGEST
+from pronk.backends.cpu.kernels.fixed_point import inverse_length, inverse_peak
 from pronk.backends.cpu.kernels.schedule import CHUNK, N_TOKENS, POSITION, ROW_WORDS, SPAN, START
 from pronk.jit import (  # fmt: skip
     Body,
@@ -50,7 +51,7 @@ class PageFormat:
     def choose(kv_type: KvType, size: int, may_substitute: bool) -> "PageFormat":
         """Scaled 16-bit integers are as exact as float16, and x86 multiplies them twice as fast."""
         element = {KvType.F32: f32, KvType.F16: f16, KvType.Q8: i8}[kv_type]
-        in_pairs = current_isa().family == "x86" and size % 2 == 0
+        in_pairs = current_isa().multiplies_halves and size % 2 == 0
         if in_pairs and may_substitute and element == f16:
             element = i16
         return PageFormat(element, size, 2 if in_pairs and not element.is_float else 1)

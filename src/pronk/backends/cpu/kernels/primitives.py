@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pronk.jit import Type, Val, const, i8, i16, i32, intrinsic, select, target
+from pronk.jit import Val, const, i8, i16, i32, intrinsic, pin, select, target
 
 
 def dot_quads(total: Val, weights: Val, inputs: Val) -> Val:
@@ -30,10 +30,10 @@ def dot_halves(x: Val, y: Val) -> Val:
     return products.pick(range(0, x.lanes, 2)) + products.pick(range(1, x.lanes, 2))
 
 
-def dot_bfloats(inputs: Val, weights: Val, total: Val) -> Val:
-    """Add to each float32 lane the dot product of its two bfloat16 halves."""
-    bfloat = Type("bfloat", 16, is_float=True)
-    return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, weights.view(bfloat), inputs.view(bfloat))
+def add_halves(x: Val, y: Val, total: Val) -> Val:
+    """`total + dot_halves(x, y)`, which is one instruction with VNNI."""
+    total += dot_halves(x, y)
+    return pin(total) if total.lanes == target().lanes else total
 
 
 def look_up(table: Sequence[int], codes: Val) -> Val:

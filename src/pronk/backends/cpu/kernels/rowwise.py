@@ -99,11 +99,10 @@ def rowwise(step: Step, width: int, parts: int, gathers: bool, form: Input | Non
         row, left = item // parts, item % parts * width
         start = (sources[row].to(i64) if gathers else row) * stride + left
         read = step.open(Row(width, x + start, y + start, gain, bias))
-        for at, n in spans(width, form.block if form else STRIP):
+        for at, n in spans(width, form.columns if form else STRIP):
             if form is None:
                 out.view(f32)[row * stride + left + at] = read(at, n)
             else:
-                chunk = out + (at // form.columns * capacity + row) * form.chunk_bytes
-                form.write(chunk + at % form.columns // form.block * form.block_bytes, read, at, n)
+                form.write(out + (at // form.columns * capacity + row) * form.chunk_bytes, read, at, n)
 
     return body

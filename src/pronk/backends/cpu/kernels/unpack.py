@@ -11,9 +11,6 @@ from pronk.quant.formats import BF16, F16, FloatFormat
 
 ITEM_ROWS = ROW_MULTIPLE  # that one work item of a product covers
 
-# Where bfloat16 can be multiplied as it is, a tile is [pairs of columns, rows, 2].
-BF16_PAIRS = FloatFormat("BF16_PAIRS", BF16.gguf_id, block=2, block_bytes=4)
-
 
 class Turn(Enum):
     """Which use of a chunk of weights this is. The first of several may leave it unpacked for the later ones."""
@@ -29,7 +26,6 @@ def tile_rows(isa: Isa) -> int:
 
 
 def read_floats(form: FloatFormat, tile: Ptr, offset: Val | int, lanes: int) -> Val:
-    """`offset` counts the format's blocks. A pair comes as the bits of one float."""
     if form is BF16:
         return widen_bfloat(tile.view(i16).load(offset, lanes))
     return tile.view(f16 if form is F16 else f32).load(offset, lanes).to(f32)
