@@ -31,7 +31,7 @@ FACTORS = {
 REFUSED = {
     ("mixtral", "anymoe"): "AnyMoE needs a dense base",
     ("mixtral", "onnx"): "experts cannot be exported to ONNX",
-    ("onnx", "anymoe"): "cannot be exported to ONNX",
+    ("onnx", "anymoe"): "experts cannot be exported to ONNX",
     ("onnx", "lora"): "adapters does not apply to an ONNX model",
     ("onnx", "xlora"): "xlora does not apply to an ONNX model",
     ("onnx", "draft"): "draft does not apply to an ONNX model",

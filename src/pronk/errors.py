@@ -4,6 +4,10 @@
 class Error(Exception):
     """Base of every error that a user can cause."""
 
+    def __str__(self) -> str:
+        """A name from a file or a request may hold line breaks, or a terminal's escape codes."""
+        return "".join(each if each.isprintable() else repr(each)[1:-1] for each in super().__str__())
+
 
 class ModelFileError(Error):
     """A model, tokenizer or adapter is missing, damaged or not what it claims to be."""

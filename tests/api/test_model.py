@@ -15,7 +15,6 @@ import pronk
 from pronk.api.perplexity import measure_quality
 from pronk.engine.request import Request
 from pronk.errors import ContextError, NumericError, OptionError
-from pronk.jit import current_isa
 from tests.shared import data, smollm2
 from tests.tiny import FAMILIES, VOCAB_SIZE, tiny_model
 
@@ -47,7 +46,7 @@ def test_a_trained_model_matches_transformers_and_survives_quantizing():
 
     truth = want.log_softmax(-1)
     for options, most in [
-        ({}, 0.005 if current_isa().has_bfloat else 1e-5),
+        ({}, 1e-5),
         ({"quantize": "q8_0", "kv_type": "q8"}, 0.02),
         ({"quantize": "Q4_K_M"}, 0.12),
     ]:

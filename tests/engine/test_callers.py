@@ -140,7 +140,7 @@ def test_cancelling_one_of_four_harms_no_other(n_steps):
     model = model_of(FakeRunner(spec()))
     victim, *others = [model.submit(request) for request in requests[:4]]
     model.generate([310], max_tokens=n_steps, ignore_eos=True)
-    assert not victim.done and bool(victim._job.deltas) == (n_steps > 1)
+    assert not victim.done and bool(victim.deltas) == (n_steps > 1)
     victim.cancel()
     for request, handle in zip(requests[1:], [*others, model.submit(requests[4])], strict=True):
         assert handle.results() == model_of(FakeRunner(spec())).submit(request).results()

@@ -31,8 +31,6 @@ def load(source: str | Path, *, progress: bool | None = None, **options: Unpack[
 
     `LoadOptions` describes each option. A slow load shows a bar if stderr is a terminal, or as `progress` says.
     """
-    for unknown in options.keys() - LoadOptions.__optional_keys__:
-        raise OptionError(f"load has no option {unknown!r}", unknown)
     check_options(options)
     source = check_source(source, "source")
     options = cast(LoadOptions, {name: value for name, value in options.items() if value is not None})

@@ -74,6 +74,8 @@ class LoadOptions(WeightOptions, total=False):
 def check_options(options: Mapping[str, object]) -> None:
     """What can be told without a model."""
     for name, value in options.items():
+        if name not in LoadOptions.__optional_keys__:
+            raise OptionError(f"load has no option {name!r}", name)
         if value is None:
             continue
         if name in _RANGES:

@@ -159,7 +159,6 @@ class Engine:
         totals.steps += 1
         cuts = [sequence.cut for sequence in sequences if sequence.cut and not sequence.reading]
         batch = Batch(chunks, sequences[0].usual_lane == HIDDEN_LANE, cuts=cuts if len(cuts) == len(chunks) else None)
-        batch.greedy = bool(batch.cuts) and not any(cut.temperature for cut in cuts)
         began, pending = time.perf_counter(), self._runner.submit(batch)
         if type(pending) is Finished:
             totals.computing_seconds += time.perf_counter() - began

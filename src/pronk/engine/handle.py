@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from math import inf
 from typing import Self
 
@@ -29,6 +29,11 @@ class Handle:
     @property
     def done(self) -> bool:
         return self._job.done
+
+    @property
+    def deltas(self) -> Sequence[Delta]:
+        """Those so far, without waiting."""
+        return self._job.deltas
 
     @property
     def n_cached_tokens(self) -> int:

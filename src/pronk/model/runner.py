@@ -78,7 +78,6 @@ class Batch:
     chunks: Sequence[Chunk]
     want_hidden: bool = False  # the final normed hidden states instead of logits
     hidden: NDArray[np.float32] | None = None  # [tokens, width], for a runner that starts past the first layer
-    greedy: bool = False  # only each row's first greatest logit matters, so a GPU may leave the others at -inf
     cuts: Sequence[Cut] | None = None  # one for each chunk; a GPU may then change logits that these cannot reach
 
 

@@ -151,6 +151,14 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, top, more, cause):
         pronk.load(tiny_model("llama").path, anymoe=config)
 
 
+@pytest.mark.parametrize("name", ["x" * 300, "~nobody-here/x", "two\nlines\x1b[2J"])
+def test_an_impossible_name_is_one_printable_line(tmp_path, name):
+    write_gates(tmp_path, 2)
+    with pytest.raises(ModelFileError) as caught:
+        pronk.load(tiny_model("llama").path, anymoe=write_config(tmp_path, "llama", [name]))
+    assert str(caught.value).isprintable()
+
+
 def test_experts_that_do_not_fit_are_refused(tmp_path):
     base = tiny_model("llama").path
     write_gates(tmp_path, 2)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pronk.errors import ModelFileError
+from pronk.formats.paths import local_path
 from pronk.formats.sources import parse_hub_id
 from pronk.model.settings import Settings
 
@@ -49,7 +50,7 @@ class AnyMoeConfig:
 
 
 def read_config(source: str | Path) -> AnyMoeConfig:
-    path = Path(source).expanduser()
+    path = local_path(source)
     try:
         whole = Settings(tomllib.loads(path.read_text(encoding="utf-8-sig")), str(path))
     except OSError as error:
@@ -103,8 +104,8 @@ def _table(parent: Settings, name: str) -> Settings:
 
 def _local(config: Path, name: str) -> Path:
     """Beside the config, unless it exists only from the working directory, as mistral.rs would have it."""
-    given = Path(name).expanduser()
-    beside = config.parent / given
+    given = local_path(name)
+    beside = local_path(config.parent / given)
     return given if given.exists() and not beside.exists() else beside
 
 

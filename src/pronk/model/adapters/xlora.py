@@ -10,6 +10,7 @@ import numpy as np
 from pronk.errors import ModelFileError, UnsupportedError
 from pronk.formats.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, locate_folder
 from pronk.formats.json_file import read_object
+from pronk.formats.paths import local_path
 from pronk.formats.safetensors import read_safetensors
 from pronk.model.adapters.fit import Floats, checked_values, linears_by
 from pronk.model.adapters.lora import Adapter, Blend
@@ -65,7 +66,7 @@ def read_xlora(source: str | Path, ordering: str | Path | None, checkpoint: Chec
     config = Settings(read_object(config_path), str(config_path))
     if is_peft and config.raw("peft_type") != "XLORA":
         raise config.invalid(f"peft_type is {config.raw('peft_type')!r}, so this is not an X-LoRA")
-    order = Settings(read_object(Path(ordering).expanduser()) if ordering else {}, str(ordering))
+    order = Settings(read_object(local_path(ordering)) if ordering else {}, str(ordering))
 
     paths = Settings(config.raw("adapters") if isinstance(config.raw("adapters"), dict) else {}, config.where)
     if not (names := order.items("order", str) or tuple(paths.values) or config.items("adapters", str)):
@@ -100,7 +101,7 @@ def read_xlora(source: str | Path, ordering: str | Path | None, checkpoint: Chec
 def _find_adapter(folder: Path, name: str, stated: str | None) -> str | Path:
     """A subfolder comes first, since the stated path is usually one on the machine that did the training."""
     nearby = [folder / name, folder / "adapters" / name, *([folder / stated] if stated else [])]
-    return next((path for path in nearby if (path / PEFT_CONFIG).exists()), stated or nearby[0])
+    return next((path for path in nearby if local_path(path / PEFT_CONFIG).exists()), stated or nearby[0])
 
 
 def _slots(decoder: Decoder, adapters: list[Adapter], order: Settings) -> Mapping[Site, int]:
