@@ -9,9 +9,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pronk
+from pronk.quant.formats import BF16, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
 from tests.backends.common.gpu.cases import ALL_CASES, skip_if_slow
 from tests.backends.cuda import worker
+from tests.model.adapters.peft_models import lora, xlora
 from tests.shared import data, require
+from tests.tiny import tiny_model
 
 _ALSO_SLOW = ("mixed formats", "several sequences", "rows longer than a block of columns")
 
@@ -29,12 +32,20 @@ def has_card(compiler):
 
 
 @pytest.fixture(scope="module")
-def device(compiler, has_card):
+def device(compiler, has_card, request):
+    return compiler if has_card else request.getfixturevalue("interpreter")
+
+
+@pytest.fixture(scope="module")
+def interpreter(has_card):
     if has_card:
-        yield compiler
-    else:
-        with worker.start(interpret=True) as process:
-            yield process
+        pytest.skip("a real card takes its place")
+    with worker.start(interpret=True) as process:
+        yield process
+
+
+def run(process, name, *args, **kwargs):
+    return process.submit(worker.call, name, *args, **kwargs).result()
 
 
 @pytest.mark.parametrize("case", ALL_CASES)
@@ -45,13 +56,63 @@ def test_case(device, has_card, case):
 
 def test_a_trained_model_agrees_with_the_cpu(device):
     path, tokens = data("stories260K/stories260K.bin"), [1, 403, 407, 261, 378]
-    logits = device.submit(worker.logits, path, tokens).result()
+    logits = run(device, "uses.logits", path, tokens, device="cuda")
+    assert_allclose(logits, pronk.load(path, device="cpu").logits(tokens), atol=1e-3)
+
+
+@pytest.mark.parametrize("feature", ["prefix_cache_and_batching", "speculation", "constraints"])
+def test_the_engine_runs_there(device, feature):
+    run(device, f"uses.{feature}", tiny_model("llama3", num_hidden_layers=1).path)
+
+
+@pytest.mark.parametrize("kind", ["lora", "xlora", "experts"])
+def test_a_model_split_with_the_cpu_agrees_with_the_whole(device, kind):
+    path, tokens = tiny_model("mixtral" if kind == "experts" else "starcoder2").path, [5, 6, 7]
+    options, chosen = {"xlora": xlora("starcoder2").path} if kind == "xlora" else {}, {}
+    if kind == "lora":
+        options, chosen = {"adapters": {"a": lora("starcoder2").path}}, {"adapter": "a"}
+    logits = run(device, "uses.logits", path, tokens, device_layers="cuda:0:1,cpu", **options, **chosen)
+    assert_allclose(logits, pronk.load(path, device="cpu", **options).logits(tokens, **chosen), atol=1e-3)
+
+
+@pytest.mark.parametrize(("form", "n_rows"), [(BF16, 20), (BF16, 130), (Q5_1, 20), (Q4_0, 40), (Q8_0, 130)], ids=str)
+def test_the_blocks_of_large_products(device, form, n_rows):
+    run(device, "uses.gated_product", form, n_rows)
+
+
+@pytest.mark.parametrize("form", [BF16, Q4_0, Q4_K, Q6_K, Q8_0], ids=str)
+def test_a_layer_of_real_size(device, has_card, form):
+    if not has_card:
+        pytest.skip("needs a card")
+    run(device, "uses.a_layer_of_real_size", form)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "graphs_are_replayed_and_dropped_when_the_cache_grows",
+        "graphs_are_dropped_when_adapters_move",
+        "a_lesser_card_gets_fewer_stages_and_no_overlap",
+        "failures_say_what_to_do",
+    ],
+)
+def test_the_driver_on_mock_cards(interpreter, rule):
+    run(interpreter, f"mock_card.{rule}")
+
+
+def test_layers_on_two_mock_cards_and_the_cpu(interpreter):
+    path, tokens = tiny_model("llama3", num_hidden_layers=3).path, [5, 6, 7]
+    logits = run(interpreter, "mock_card.logits_on_two_cards", path, tokens)
     assert_allclose(logits, pronk.load(path, device="cpu").logits(tokens), atol=1e-3)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_the_card(compiler, capability):
-    compiler.submit(worker.check_compilation, capability).result()
+    run(compiler, "ahead_of_time.check", capability)
+
+
+def test_one_token_takes_few_instructions_for_each_weight(compiler):
+    run(compiler, "ahead_of_time.check_instructions_per_weight")
 
 
 @pytest.mark.parametrize(

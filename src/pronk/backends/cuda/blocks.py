@@ -12,13 +12,14 @@ _ROOM_FOR_TWO = 112 << 10  # shared memory with which two programs fit a multipr
 
 @dataclass(frozen=True)
 class Chip:
+    capability: int  # 90 for sm_90
     n_multiprocessors: int
     shared_bytes: int  # that one program may have
     l2_bytes: int
     overlaps: bool  # a kernel may start while the one before it runs
 
 
-H100 = Chip(132, 227 << 10, 50 << 20, overlaps=True)
+H100 = Chip(90, 132, 227 << 10, 50 << 20, overlaps=True)
 
 
 @dataclass(frozen=True)

@@ -163,8 +163,13 @@ def _remember(kernel: k.Remember, launch: Launch, chip: Chip) -> Call:
 def _attend(kernel: k.Attend, launch: Launch, chip: Chip) -> Call:
     heads, exact = kernel.heads, kernel.kv_type is KvType.F32
     n_queries = kernel.task_rows * heads.n_heads // heads.n_kv_heads
-    roomy = heads.size <= (64 if exact else 128)
-    queries = min(PROMPT_QUERIES if roomy or not exact else SMALLEST_DOT, max(SMALLEST_DOT, power_of_two(n_queries)))
+    # What the registers hold: a float32 product takes three passes, and bytes must be widened.
+    queries, keys = PROMPT_QUERIES, 64 if heads.size <= 128 and kernel.kv_type is KvType.F16 else 32
+    if exact or (heads.size > 128 and kernel.kv_type is KvType.Q8):
+        queries = SMALLEST_DOT
+    queries = min(queries, max(SMALLEST_DOT, power_of_two(n_queries)))
+    if heads.size > 128 and (exact or (queries > SMALLEST_DOT and chip.capability != 90)):
+        keys = SMALLEST_DOT
     parts = ceil_div(n_queries, queries)
     # There may be a task for every row, but a prompt has few, and a program with none still takes its turn.
     enough = ceil_div(4 * chip.n_multiprocessors, parts * heads.n_kv_heads * launch.n_splits)
@@ -177,7 +182,7 @@ def _attend(kernel: k.Attend, launch: Launch, chip: Chip) -> Call:
         attention.attend,
         launch,
         (n_tasks * parts, heads.n_kv_heads, launch.n_splits),
-        stages=1 if exact else 3 if roomy else 2,
+        stages=1 if exact else 3 if heads.size <= 128 else 2,
         H=_heads(kernel),
         SCALE=float(heads.scale),
         WINDOW=min(heads.window or 1 << 30, 1 << 30),
@@ -185,7 +190,7 @@ def _attend(kernel: k.Attend, launch: Launch, chip: Chip) -> Call:
         SUMMARY=k.summary_floats(heads.size) if kernel.split else 0,
         PARTS=parts,
         QUERIES=queries,
-        KEYS=64 if roomy else 32,
+        KEYS=keys,
     )
 
 

@@ -118,8 +118,9 @@ class Card(_TritonDevice):
             card = torch.cuda.get_device_properties(self._place)
         with self._working():
             shared_bytes = _triton_driver().utils.get_device_properties(info.index)["max_shared_mem"]
-        overlaps = card.major >= 9 and _driver_version() >= _OVERLAPPING_DRIVER
-        self.chip = Chip(card.multi_processor_count, shared_bytes, card.L2_cache_size, overlaps)
+        capability = 10 * card.major + card.minor
+        overlaps = capability >= 90 and _driver_version() >= _OVERLAPPING_DRIVER
+        self.chip = Chip(capability, card.multi_processor_count, shared_bytes, card.L2_cache_size, overlaps)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -45,9 +45,9 @@ class Heads:
 @triton.jit
 def _homes(pages, positions, kv_head, H: tl.constexpr):
     """The numbers of these positions' entries in the cache."""
-    return (
-        tl.load(pages + positions // PAGE_SIZE).to(tl.int64) * H.n_kv_heads + kv_head
-    ) * PAGE_SIZE + positions % PAGE_SIZE
+    positions = positions.to(tl.uint32)  # or dividing must mind the sign
+    page = tl.load(pages + (positions // PAGE_SIZE).to(tl.int32))
+    return (page * H.n_kv_heads + kv_head) * PAGE_SIZE + (positions % PAGE_SIZE).to(tl.int32)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def _keep(v, cache, scales, home, SIDE: tl.constexpr, H: tl.constexpr):
         scale = tl.maximum(tl.max(tl.abs(v)), 1e-30) / 127
         tl.store(scales + home * 2 + SIDE, scale)
         v = tl.floor(v / scale + 0.5)
-    store(cache + home * H.cached_size + own, v, own < H.cached_size)
+    store(cache + home.to(tl.int64) * H.cached_size + own, v, own < H.cached_size)
 
 
 # fmt: off
@@ -101,7 +101,7 @@ def remember(
 def _recall(cache, homes, H: tl.constexpr):
     """[keys, block], in a type that tensor cores take."""
     own = tl.arange(0, H.block)[None, :]
-    v = tl.load(cache + homes[:, None] * H.cached_size + own, own < H.cached_size, 0)
+    v = tl.load(cache + homes[:, None].to(tl.int64) * H.cached_size + own, own < H.cached_size, 0)
     if v.dtype == tl.int8:
         v = v.to(tl.float16)
     return v
@@ -118,7 +118,9 @@ def attend(
     """A program has `QUERIES` of a task's rows and heads, all of one key head, and one split of their keys."""
     SHARING: tl.constexpr = H.n_heads // H.n_kv_heads
     kv_head, split = tl.program_id(1), tl.program_id(2)
-    for task in range(tl.program_id(0) // PARTS, tl.load(step + _N_TASKS), tl.num_programs(0) // PARTS):
+    n_tasks = tl.load(step + _N_TASKS)
+    # What the compiler would hoist out of this loop takes registers that the inner one needs.
+    for task in tl.range(tl.program_id(0) // PARTS, n_tasks, tl.num_programs(0) // PARTS, disable_licm=True):
         top, length = record(step, task, _TASK_ROW), record(step, task, _TASK_LENGTH)
         position, pages = record(step, top, POSITION), page_table(step, top, H.group)
         queries, own = tl.program_id(0) % PARTS * QUERIES + tl.arange(0, QUERIES), tl.arange(0, H.block)[None, :]
