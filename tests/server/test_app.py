@@ -1,6 +1,9 @@
 """The application around something other than a `Model`."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -46,3 +49,20 @@ def test_a_failure_after_the_start_is_told_in_the_dialect(path, body, last_event
     assert (whole.status_code, streamed.status_code) == (500, 200)
     *earlier, last = streamed.text.strip().split("\n\n")
     assert earlier and last.startswith(last_event) and "NaN" in last and "NaN" in whole.text
+
+
+def test_large_bodies_are_tokenized_one_at_a_time():
+    n_inside, counts = 0, []
+
+    def encode(text):
+        nonlocal n_inside
+        counts.append(n_inside := n_inside + 1)
+        time.sleep(0.05)
+        n_inside -= 1
+        return []
+
+    model = SimpleNamespace(name="m", adapters={}, longest_sequence=1, tokenizer=SimpleNamespace(encode=encode))
+    client = TestClient(create_app([model]), "http://localhost")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda text: client.post("/tokenize", json={"prompt": text}), ["a" * 2**20] * 4))
+    assert counts == [1] * 4

@@ -36,6 +36,8 @@ from pronk.server.wire import json_response, refusal
 
 B = TypeVar("B", bound=Part)
 
+_BULKY_BYTES = 1 << 20
+
 
 def create_app(models: Sequence[Servable], config: ServerConfig | None = None) -> Starlette:
     """An ASGI application that serves `models`. The first is the default."""
@@ -65,15 +67,21 @@ def _work(catalog: Catalog, queue: Queue, adapter_dir: Path | None) -> list[Oper
     history, find = History(), catalog.find
     # Work that waits for the engine or the disk has threads of its own, so that it holds up no other request.
     brief, lengthy = ThreadPoolExecutor(8, "pronk-request"), ThreadPoolExecutor(4, "pronk-wait")
+    bulky = ThreadPoolExecutor(1, "pronk-bulk")  # tokenizing a text with no breaks takes a hundred times its size
+
+    def by_size(n_bytes: int) -> ThreadPoolExecutor:
+        return bulky if n_bytes > _BULKY_BYTES else brief
 
     def post(
         path: str,
         summary: str,
         kind: type[B],
         answer: Callable[[B, Callable[[], bool]], Json | Exchange],
-        threads: ThreadPoolExecutor = brief,
+        waits: bool = False,
     ) -> None:
-        endpoint = Endpoint(lambda fields, gone: answer(kind.read(fields), gone), queue, threads)
+        endpoint = Endpoint(
+            lambda fields, gone: answer(kind.read(fields), gone), queue, (lambda _: lengthy) if waits else by_size
+        )
         operations.append(Operation(path, summary, endpoint, kind))
 
     def generate(body: ChatBody | CompletionBody | MessagesBody | EditorBody, _: object) -> Exchange:
@@ -95,7 +103,7 @@ def _work(catalog: Catalog, queue: Queue, adapter_dir: Path | None) -> list[Oper
         "OpenAI: embeddings",
         EmbeddingBody,
         lambda body, gone: body.answer(find(body.model), gone),
-        lengthy,
+        waits=True,
     )
     post("/v1/messages", "Anthropic: messages", MessagesBody, generate)
     post("/v1/messages/count_tokens", "Anthropic: count a prompt's tokens", CountBody, look_up)
@@ -104,8 +112,8 @@ def _work(catalog: Catalog, queue: Queue, adapter_dir: Path | None) -> list[Oper
     post("/completion", "llama.cpp: continue text", EditorBody, generate)
     post("/tokenize", "Text to token ids", TokenizeBody, look_up)
     post("/detokenize", "Token ids to text", DetokenizeBody, look_up)
-    post("/v1/load_lora_adapter", "Load an adapter", LoadAdapterBody, change_adapters, lengthy)
-    post("/v1/unload_lora_adapter", "Unload an adapter", UnloadAdapterBody, change_adapters, lengthy)
+    post("/v1/load_lora_adapter", "Load an adapter", LoadAdapterBody, change_adapters, waits=True)
+    post("/v1/unload_lora_adapter", "Unload an adapter", UnloadAdapterBody, change_adapters, waits=True)
     return operations
 
 

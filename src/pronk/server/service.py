@@ -50,8 +50,9 @@ class Queue:
 class Endpoint:
     """An ASGI application. It leaves its exchange, and any problem, in the scope for the log."""
 
-    def __init__(self, handler: Handler, queue: Queue, threads: ThreadPoolExecutor) -> None:
-        self._handler, self._queue, self._threads = handler, queue, threads
+    def __init__(self, handler: Handler, queue: Queue, threads_for: Callable[[int], ThreadPoolExecutor]) -> None:
+        """`threads_for` is given the size of a body."""
+        self._handler, self._queue, self._threads_for = handler, queue, threads_for
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         fields: Json = {}
@@ -85,15 +86,16 @@ class Endpoint:
                 each.cancel()
 
         loop, gone, handles = asyncio.get_running_loop(), threading.Event(), list[Submitted]()
+        threads = self._threads_for(len(body))
         with ExitStack() as stack:
             stack.callback(let_go)
-            answer = await loop.run_in_executor(self._threads, handle)
+            answer = await loop.run_in_executor(threads, handle)
             if isinstance(exchange := answer, Exchange):
                 scope["exchange"], n_sequences = exchange, sum(request.n for request in exchange.requests)
                 if n_sequences > self._queue.size:
                     raise OptionError(f"prompts times n must be at most {self._queue.size}, the queue's length", "n")
                 stack.enter_context(self._queue.places(n_sequences - 1))
-                await loop.run_in_executor(self._threads, submit, exchange)
+                await loop.run_in_executor(threads, submit, exchange)
                 if exchange.stream:
                     scope["streaming"] = True
                     return await send_stream(send, exchange, handles)
