@@ -122,8 +122,8 @@ class Encoder:
     def _merges_into(self, pieces: dict[str, int]) -> list[tuple[str, str]]:
         """Every merge among `pieces`, the most urgent first."""
         kinds, scores = self._vocabulary.kinds, self._vocabulary.scores
-        pairs = [
-            (left, right)
+        cuts = [
+            (-scores[token] if scores else 0, -cut, left, right)
             for piece, token in pieces.items()
             if kinds[token] in (NORMAL, USER_DEFINED)
             for cut in range(1, len(piece))
@@ -131,8 +131,8 @@ class Encoder:
         ]
         if self._vocabulary.merges is None:
             # SentencePiece breaks ties (runs of spaces) leftmost first, which is to extend the longest left part.
-            return sorted(pairs, key=lambda pair: (-scores[pieces[pair[0] + pair[1]]], -len(pair[0]), pair))
-        ranked = sorted((self._ranks.get(" ".join(pair), -1), pair) for pair in pairs)
+            return [cut[2:] for cut in sorted(cuts)]
+        ranked = sorted((self._ranks.get(f"{left} {right}", -1), (left, right)) for _, _, left, right in cuts)
         return [pair for rank, pair in ranked if rank >= 0]
 
     def _listed_merges(self, merges: Iterable[str]) -> list[tuple[str, str]]:

@@ -1,11 +1,10 @@
 """Text to token ids and back, whatever file the vocabulary came from."""
 
 import codecs
-import operator
+import io
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
 from math import inf
 
 from pronk.errors import ContextError, ModelFileError, OptionError
@@ -44,6 +43,21 @@ class Spellings:
                     return start, spelling
             start += 1
         return None
+
+
+class _TokenBytes(dict[int, bytes]):
+    """The bytes of each token, worked out when first asked for. The `hidden` tokens have none."""
+
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int] = frozenset()) -> None:
+        super().__init__(dict.fromkeys(hidden, b""))
+        self._vocabulary = vocabulary
+
+    def __missing__(self, token: int) -> bytes:
+        last = len(self._vocabulary.pieces) - 1
+        if not hasattr(token, "__index__") or not 0 <= token <= last:
+            raise OptionError(f"token id {reprlib.repr(token)} is outside the vocabulary (0 to {last})")
+        data = self[int(token)] = piece_bytes(self._vocabulary, token)
+        return data
 
 
 class Tokenizer:
@@ -86,7 +100,7 @@ class Tokenizer:
         for token in self.special_ids - {roles.get("unk")}:
             ordinary.pop(pieces[token], None)
         self.encoder = Encoder(vocabulary, ordinary or self._ids)
-        self._bytes_of = cache(partial(piece_bytes, vocabulary))
+        self._all_bytes, self._text_bytes = _TokenBytes(vocabulary), _TokenBytes(vocabulary, self.special_ids)
 
     def encode(self, text: str, *, bos: bool = False, special: bool = True, limit: int | None = None) -> list[int]:
         """The ids of `text`. With `special=False`, spellings of special tokens stay text.
@@ -137,21 +151,19 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`. Special tokens are left out unless `special` is set."""
         try:
-            tokens = list(map(operator.index, ids))
+            tokens = list(ids)
+            pieces = list(map((self._all_bytes if special else self._text_bytes).__getitem__, tokens))
         except TypeError:
             raise OptionError(f"ids must be a list of token ids, not {reprlib.repr(ids)}", "ids") from None
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            self._checked(token)
-        pieces = list(map(self._bytes_of, tokens))
-        if not self.special_ids.isdisjoint(tokens):
-            for at, token in enumerate(tokens):
-                if token in self.special_ids:
-                    pieces[at] = pieces[at] if special else b""
-                elif at and tokens[at - 1] == self.bos_id:
-                    pieces[at] = self._first_bytes(token)
-        if tokens and tokens[0] not in self.special_ids:
-            pieces[0] = self._first_bytes(tokens[0])
-        return b"".join(pieces).decode(errors="replace")
+        if tokens and self.vocabulary.prefix is not Prefix.NEVER:
+            later = (
+                [at for at, token in enumerate(tokens[:-1], 1) if token == self.bos_id] if self.bos_id in tokens else []
+            )
+            for at in (0, *later):
+                pieces[at] = self._at_start(tokens[at], pieces[at])
+        joined = io.BytesIO()  # bytes.join takes 80 bytes of memory for each piece
+        joined.writelines(pieces)
+        return joined.getvalue().decode(errors="replace")
 
     def stream(self, after: Sequence[int] = (), verbatim: bool = False) -> "StreamDecoder":
         """A decoder for the tokens that follow `after`. If `verbatim`, a dummy space at the start is kept."""
@@ -162,7 +174,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes of one token, which may be part of a character. A special token gives its spelling."""
-        return piece_bytes(self.vocabulary, self._checked(token))
+        return self._all_bytes[token]
 
     def token_id(self, spelling: str) -> int | None:
         """The token that the vocabulary spells so, if any."""
@@ -172,15 +184,10 @@ class Tokenizer:
         """The tokens of those spellings that the vocabulary has."""
         return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
 
-    def _first_bytes(self, token: int) -> bytes:
-        """The bytes of a token that starts a text or follows BOS, and so may hold the dummy space."""
-        may_hold = self.vocabulary.prefix is not Prefix.NEVER and self.vocabulary.kinds[token] != BYTE
-        return self._bytes_of(token).removeprefix(b" " if may_hold else b"")
-
-    def _checked(self, token: int) -> int:
-        if not hasattr(token, "__index__") or not 0 <= token < self.vocab_size:
-            raise OptionError(f"token id {reprlib.repr(token)} is outside the vocabulary (0 to {self.vocab_size - 1})")
-        return token
+    def _at_start(self, token: int, data: bytes) -> bytes:
+        """`data`, the bytes of a token that starts a text or follows BOS, without any dummy space."""
+        is_word = self.vocabulary.kinds[token] != BYTE and token not in self.special_ids
+        return data.removeprefix(b" ") if is_word and self.vocabulary.prefix is not Prefix.NEVER else data
 
 
 class StreamDecoder:
@@ -197,11 +204,8 @@ class StreamDecoder:
         if not 0 <= token < tokenizer.vocab_size:  # models pad their embedding past the vocabulary
             return ""
         at_start, self._at_start = self._at_start, token == tokenizer.bos_id
-        if token in tokenizer.special_ids:
-            data = tokenizer._bytes_of(token) if special else b""
-        else:
-            data = tokenizer._first_bytes(token) if at_start and not self._verbatim else tokenizer._bytes_of(token)
-        data = self._pending + data
+        data = (tokenizer._all_bytes if special else tokenizer._text_bytes)[token]
+        data = self._pending + (tokenizer._at_start(token, data) if at_start and not self._verbatim else data)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._pending = data[used:]
         return text
