@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from pronk.errors import UnsupportedError
 from pronk.formats.gguf import read_gguf
 from pronk.model.checkpoint import open_checkpoint
+from pronk.model.config import from_gguf
 from tests.formats.files import finish
 from tests.model.folders import TOKENS, converted, copy_of, logits_of
 from tests.tiny import tiny_model
@@ -48,6 +49,16 @@ def test_ollamas_small_gemma_3_states_a_cap_that_it_does_not_have(tmp_path):
     model = tiny_model("gemma3", rope_scaling=None, rope_parameters=parameters)
     settings = {"final_logit_softcapping": 30.0, "rope.global.freq_base": 5e5, "rope.local.freq_base": 2e4}
     assert_matches(rewritten(model, tmp_path, without=("rope.",), settings=settings), model)
+
+
+@pytest.mark.parametrize(("base", "window"), [(1e4, 4096), (1e6, None)], ids=["v0.1", "v0.2"])
+def test_only_the_first_mistral_gets_back_the_window_that_the_converter_drops(base, window):
+    shape = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336, "context_length": 32768}
+    heads = {"attention.head_count": 32, "attention.head_count_kv": 8, "attention.layer_norm_rms_epsilon": 1e-5}
+    stated = shape | heads | {"rope.freq_base": base, "vocab_size": 32000}
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in stated.items()}
+    _, config = from_gguf(metadata, {}, "mistral.gguf")
+    assert (config.window, config.windowed) == (window, (bool(window),) * 32)
 
 
 def test_mixtral_with_a_tensor_for_each_expert(tmp_path):
