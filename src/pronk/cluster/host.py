@@ -4,7 +4,7 @@ import asyncio
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Description:
 class News:
     """Of one request, since it was last collected."""
 
-    deltas: list[Delta] = field(default_factory=list)
+    deltas: Sequence[Delta] = ()
     n_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprob | None] | None = None
     outcome: list[tuple[int, Timings]] | Exception | None = None  # at the end: each sample's cached tokens and times
