@@ -17,13 +17,16 @@ from pronk.backends.cpu.runner import CpuRunner
 from pronk.backends.webgpu import devices, process, trial
 from pronk.backends.webgpu.device import WebGpuDevice
 from pronk.backends.webgpu.runner import WebGpuRunner
+from pronk.backends.webgpu.shaders import generate
 from pronk.errors import DeviceError, DeviceMemoryError
 from pronk.model.checkpoint import open_checkpoint
+from pronk.model.parts import Norm
 from pronk.model.quantize import quantize
 from pronk.quant.formats import Q2_K, Q4_0, Q5_1, Q6_K, Q8_0
+from pronk.quant.tensor import Tensor
 from tests.backends.builders import feed
 from tests.backends.common.gpu.cases import ALL_CASES, SMALL, batch_of, product, skip_if_slow
-from tests.backends.conformance import SETTINGS
+from tests.backends.conformance import SETTINGS, agrees
 from tests.shared import data, require, smollm2
 
 _ALSO_SLOW = ("small heads", "quantized experts", "partial rope", "unnormalised experts with biases")
@@ -65,6 +68,36 @@ def test_without_optional_features(adapter):
     plain = on(adapter, subgroups=False, f16=False, packed_dot=False, workgroup_bytes=16384)
     product(Q4_0, plain)
     ALL_CASES["a program runs again on new input"](plain)
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+def test_wide_subgroups(adapter, lanes, monkeypatch):
+    """Software has narrow ones, so their shuffles are emulated."""
+    shuffle = """
+        var<workgroup> shuffled: array<vec4f, 128>;
+        fn shuffle(v: vec4f, mask: u32) -> vec4f {
+            workgroupBarrier(); shuffled[t] = v; workgroupBarrier();
+            return shuffled[t ^ (i32(mask) & (lanes - 1))];
+        }"""
+
+    def widened(*arguments):
+        source = (shader := generate(*arguments)).source
+        if "subgroupShuffleXor" in source:
+            assert "lanes = i32(n)" in source
+            source = source.replace("lanes = i32(n)", f"lanes = {lanes}").replace("subgroupShuffleXor", "shuffle")
+            source += shuffle
+        return replace(shader, source=source)
+
+    require(adapter.traits.subgroups, "needs subgroups")
+    monkeypatch.setattr("pronk.backends.webgpu.device.generate", widened)
+    agrees(replace(SMALL, head_norms=True), on(adapter), lengths=(3,), chunks=(1,))
+
+
+def test_nan_survives_packing_into_bytes(adapter):
+    decoder = replace(SMALL, formats=(Q8_0,)).build()
+    gain = Tensor.from_floats("gain", np.array([np.nan] + [1] * 31))
+    runner = on(adapter, packed_dot=True)(replace(decoder, final_norm=Norm(gain, 1e-5)), SETTINGS)
+    assert np.isnan(runner.submit(batch_of([1])).result()).all()
 
 
 def test_stories260k_tells_its_story():
@@ -167,7 +200,9 @@ def test_auto_trusts_a_card_only_once_it_has_passed_its_trial(adapter, monkeypat
     assert not caplog.text
     card = replace(card, identity="a faulty driver")
     assert str(placement.automatic_device()) == "cpu"
-    assert "computed a trial model wrongly" in caplog.text
+    assert "computed a trial model wrongly, so auto passes it over" in caplog.text
+    WebGpuRunner(SMALL.build(), SETTINGS)
+    assert "do not trust its results" in caplog.text
 
 
 def test_use_after_a_fork_is_refused(monkeypatch):

@@ -74,7 +74,7 @@ def _build(kernel: Product, target: Target, across: int, group_bands: int, helpe
         target,
         (across, starts[-1], 1),
         reads=reads,
-        writes={f"out{n}": "vec4f" for n in range(len(outputs))} | (experts.ROUTED if kernel.route else {}),
+        writes={**{f"out{n}": "vec4f" for n in range(len(outputs))}, **(experts.ROUTED if kernel.route else {})},
         helpers=f"""
             var<private> output: i32;
             var<private> expert: i32;
