@@ -78,6 +78,12 @@ def test_random_replies_parse_the_same_whole_and_by_character():
         assert parse(syntax, text, thinking) == parse(syntax, [text], thinking)
 
 
+def test_a_name_may_hold_any_character_of_a_tools_name():
+    parser = ReplyParser(MISTRAL, {"files:read/all": {}})
+    parser.push("[TOOL_CALLS]files:read/all[ARGS]{}")
+    assert [call.name for call in parser.tool_calls] == ["files:read/all"]
+
+
 def test_false_starts_are_not_read_again_without_end():
     text = '<tool_call>{"id":["\\"' * 5000
     assert parse(HERMES, [text]) == ("", text, [])

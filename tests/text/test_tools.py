@@ -115,6 +115,8 @@ def test_bad_tools_are_refused():
     tokenizer = byte_tokenizer()
     with pytest.raises(OptionError, match="no tool is named 'x'"):
         call_grammar(tools.HERMES, tokenizer, [CLOCK], name="x")
+    with pytest.raises(OptionError, match="cannot spell"):
+        call_grammar(tools.MISTRAL, tokenizer, [{"name": "a[b"}])
     with pytest.raises(OptionError, match="two tools"):
         call_grammar(tools.HERMES, tokenizer, [CLOCK, CLOCK])
     with pytest.raises(OptionError, match="must be JSON"):

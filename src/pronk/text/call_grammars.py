@@ -54,6 +54,8 @@ def call_grammar(
             rules |= tagged
             continue
         if syntax.name_end:
+            if syntax.name_end[0] in function["name"] or function["name"][0].isspace():
+                raise OptionError(f"this model's way of calling tools cannot spell {function['name']!r}", "tools")
             identity = f"{marker(syntax.id_opening)} /[a-zA-Z0-9]{{9}}/" if syntax.id_opening else ""
             rules[f"call_{index}"] = f"{_text(function['name'])} {identity} {marker(syntax.name_end)} arguments_{index}"
         else:

@@ -165,7 +165,8 @@ class ReplyParser:
 
     def _named_call(self, syntax: ToolSyntax) -> _Reading[None]:
         yield from self._spaces()
-        name = yield from self._while(_in_name)
+        unusual = set("".join(self._schemas)) - {syntax.name_end[0]}  # such as the colon of "server:tool"
+        name = yield from self._while(lambda character: _in_name(character) or character in unusual)
         if syntax.id_opening and (yield from self._accept(syntax.id_opening)):
             yield from self._while(_in_name)
         if name and (yield from self._accept(syntax.name_end)):
