@@ -1,5 +1,6 @@
 """Logits do not depend on chunking, on what else is in the batch, or on the number of threads."""
 
+from array import array
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from pronk.backends.common.settings import KvType
 from pronk.backends.cpu.runner import CpuRunner
+from pronk.model.runner import Batch, Chunk
 from pronk.quant.formats import BF16, IQ4_XS, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
 from tests.backends.builders import Design, feed, random_tokens
 from tests.backends.conformance import SETTINGS
@@ -43,6 +45,22 @@ def test_rubbish_left_in_a_page_does_not_reach_its_next_owner():
             cache.pool[:] = 0xFF  # NaN in every float type
         tokens = [random_tokens(decoder, 50)]
         assert np.array_equal(feed(dirty, tokens, [3, 1])[0], feed(clean, tokens, [3, 1])[0])
+
+
+@pytest.mark.parametrize("kv_type", [None, KvType.Q8])
+def test_a_rejected_guess_leaves_no_trace_even_if_it_was_nan(kv_type):
+    decoder = Design((BF16,), windows=(5, None)).build()
+    decoder.embedding.weight.read(0, 1)[:] = 0xFF  # token 0
+    plain, guessing = (CpuRunner(decoder, replace(SETTINGS, kv_type=kv_type)) for _ in range(2))
+    if not guessing._space.caches[0].form.is_scaled:
+        pytest.skip("this processor's default cache is float16")
+    pages = [array("i", [0, 1])] * 2
+    for start in range(40):
+        want, got = (
+            runner.submit(Batch([Chunk(0, tokens, start, pages, len(tokens))])).result()[0]
+            for runner, tokens in ((plain, [start + 1]), (guessing, [start + 1, 7, 0]))
+        )
+        assert np.array_equal(got, want)
 
 
 @pytest.mark.parametrize("form", [Q4_0, Q8_0, Q4_K, BF16])

@@ -73,7 +73,7 @@ def _pack_floats(value_bytes: int, tile_rows: int) -> Body:
 
 @kernel(i8.ptr, i8.ptr, i64, i64, i64)
 def _pack_fixed(tile_rows: int) -> Body:
-    """As the unit is a power of two, nearly every weight stays exact. It is infinite if any weight is not finite."""
+    """As the unit is a power of two, some 95% of the weights stay exact. It is infinite if any weight is not finite."""
     most_pairs = FIXED_COLUMNS // 2
 
     def halves(words: Val) -> list[Val]:

@@ -63,7 +63,7 @@ class Weights:
         for other in tensors:
             if (other.format, other.shape) != (first.format, first.shape):
                 raise UnsupportedError(f"{other.name} and {first.name} are experts of one layer, but differ in type")
-        # Fixed point is finer than bfloat16 arithmetic, but coarser than float16's.
+        # On trained models fixed point strays far less than bfloat16 arithmetic, but more than float16's.
         fixed = first.format is BF16 and current_isa().multiplies_halves and first.n_columns % 2 == 0
         return self.matrices.setdefault(key, Matrix(key, FIXED16 if fixed else first.format, Slot()))
 

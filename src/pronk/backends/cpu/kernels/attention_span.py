@@ -10,7 +10,7 @@ from operator import add
 
 from pronk.backends.common.tiles import LONGEST
 from pronk.backends.cpu.kernels.fixed_point import TINY, inverse_root, write_fixed
-from pronk.backends.cpu.kernels.float_product import add_outer_product, sum_registers
+from pronk.backends.cpu.kernels.outer_product import add_outer_product, sum_registers
 from pronk.backends.cpu.kernels.pages import HeadPages
 from pronk.backends.cpu.kernels.primitives import add_halves
 from pronk.backends.cpu.kernels.schedule import SPAN
@@ -169,7 +169,8 @@ class SpanWork:
             weight = exp2(scores.load(page, PAGE_SIZE) - top)
             total.v += across(add, weight, down_to=lanes)
             if self._pages.form.is_scaled:
-                weight *= self._pages.scales(self._pages.keys(page)).load(PAGE_SIZE, PAGE_SIZE)
+                scaled = weight * self._pages.scales(self._pages.keys(page)).load(PAGE_SIZE, PAGE_SIZE)
+                weight = select(weight == 0.0, 0.0, scaled)  # a position out of sight may hold NaN
                 for part in (weight.pick(range(n, n + lanes)) for n in range(0, PAGE_SIZE, lanes)):
                     squares.v = fma(part, part, squares.v)
             scores[page] = weight

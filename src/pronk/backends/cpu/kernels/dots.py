@@ -6,8 +6,8 @@ from enum import Enum, auto
 from functools import cache
 
 from pronk.backends.common.tiles import QUADS, STRIP
-from pronk.backends.cpu.kernels.float_product import register_order
 from pronk.backends.cpu.kernels.inputs import ByteInput
+from pronk.backends.cpu.kernels.outer_product import register_order
 from pronk.backends.cpu.kernels.primitives import dot_halves, dot_pairs, dot_quads, look_up
 from pronk.jit import Isa, Ptr, Val, const, i16, i32, pin, target
 from pronk.quant.formats import BlockFormat

@@ -49,7 +49,7 @@ class PageFormat:
 
     @staticmethod
     def choose(kv_type: KvType, size: int, may_substitute: bool) -> "PageFormat":
-        """Scaled 16-bit integers are as exact as float16, and x86 multiplies them twice as fast."""
+        """Scaled 16-bit integers are about as fine as float16, cannot overflow, and on x86 multiply faster."""
         element = {KvType.F32: f32, KvType.F16: f16, KvType.Q8: i8}[kv_type]
         in_pairs = current_isa().multiplies_halves and size % 2 == 0
         if in_pairs and may_substitute and element == f16:
@@ -105,9 +105,6 @@ def remember(n_kv_heads: int, form: PageFormat) -> Body:
             keys = pages.keys(position)
             with loop(0, form.head_bytes // 2, 64) as line:  # stores would miss one at a time
                 keys.view(i8).prefetch(line, to_write=True)
-            if form.is_scaled:
-                with when(first == 0):  # unwritten values weigh nothing, but a NaN left as their scale would spread
-                    pages.scales(keys)[PAGE_SIZE] = const(f32[PAGE_SIZE], 0)
             with loop(first, minimum(first + chunk[START] + chunk[N_TOKENS] - position, PAGE_SIZE)) as within:
                 at = (row + within - first) * stride + head * form.size
                 _write(pages, keys, within, k + at, is_value=False)
