@@ -119,6 +119,16 @@ def test_a_failure_stays_with_its_request():
     assert model.stats().pages_in_use == 0
 
 
+@pytest.mark.parametrize("method", ["generate", "logits", "embed"])
+def test_pages_that_may_hold_nan_are_not_shared(method):
+    model, prompt = model_of(runner := FakeRunner(spec())), [300] * 70
+    runner._row = lambda *_: np.full(runner.spec.vocab_size, np.nan)
+    with pytest.raises(NumericError):
+        getattr(model, method)([prompt] if method == "embed" else prompt)
+    del runner._row
+    assert [model.generate(prompt, max_tokens=1).n_cached_tokens for _ in range(2)] == [0, 64]
+
+
 def test_abandoned_requests_stop():
     runner = FakeRunner(spec())
     model = model_of(runner)

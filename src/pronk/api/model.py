@@ -23,7 +23,7 @@ from pronk.engine.handle import Handle
 from pronk.engine.job import Job, RowReader
 from pronk.engine.request import AdapterChoice, Prompt, Request
 from pronk.engine.results import Stats
-from pronk.errors import NumericError, OptionError
+from pronk.errors import OptionError
 from pronk.jit import shared_team
 from pronk.model.runner import Runner
 from pronk.text.tokenizer import Tokenizer
@@ -93,10 +93,7 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
         """[len(token_ids), vocab]: row i scores the token after token i. With `last`, only that many final rows."""
         ids = self._jobs.prompt_ids(token_ids)
         count = len(ids) if last is None else whole(last, "last", 1, len(ids))
-        rows = self._rows(ids, count, self._adapters.blend(adapter), hidden=False)
-        if not np.isfinite(rows.max()):
-            raise NumericError("the model gave NaN or infinite logits")
-        return rows
+        return self._rows(ids, count, self._adapters.blend(adapter), hidden=False)
 
     def scalings(self, token_ids: Prompt) -> Floats:
         """[len(token_ids), slots, adapters]: the weight that an X-LoRA gives each of its adapters, at each token."""
@@ -126,8 +123,6 @@ class Model(GenerateMethods, ChatMethods, InfillMethods):
             Job(ids, adapter=blend, reader=RowReader(_adding_to(total, first), first, hidden=True))
             for ids, first, total in zip(prompts, firsts, sums, strict=True)
         )
-        if not np.isfinite(sums).all():
-            raise NumericError("the model gave NaN or infinite hidden states")
         return np.asarray(sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-30), np.float32)
 
     def stats(self) -> Stats:

@@ -53,7 +53,7 @@ class LoadOptions(WeightOptions, total=False):
     ]
     providers: Annotated[str | None, Flag("NAMES", "ONNX Runtime's execution providers, separated by commas")]
     context: Annotated[int | None, Flag("N", "the most tokens in one sequence (default: the model's limit)")]
-    kv_type: Annotated[str | None, Flag("TYPE", "f32, f16 or q8 (default: f32 for float32 weights, else f16)")]
+    kv_type: Annotated[str | None, Flag("TYPE", "f32, f16 or q8 (default: f32 for float32 weights, else 16 bits)")]
     cache_tokens: Annotated[int | None, Flag("N", "tokens that the KV cache holds over all sequences")]
     template: Annotated[str | Path | None, Flag("NAME", "a chat template: a file, llama2, chatml, gemma or alpaca")]
     adapters: Annotated[

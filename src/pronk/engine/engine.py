@@ -17,6 +17,7 @@ from pronk.engine.sampling.sampler import Sampler
 from pronk.engine.scheduler import Scheduler
 from pronk.engine.sequence import HIDDEN_LANE
 from pronk.engine.speculation import Speculator
+from pronk.errors import NumericError
 from pronk.jit import address_of
 from pronk.model.runner import Batch, Chunk, Finished, Pending, Runner
 from pronk.text.tokenizer import Tokenizer
@@ -125,6 +126,8 @@ class Engine:
 
     def _retire(self, sample: Generation) -> None:
         self._scheduler.remove(sample)
+        if isinstance(sample.job.error, NumericError):  # a NaN can spread to earlier positions of its step
+            self._cache.withdraw(sample)
         self._speculator.forget(sample)
         self.jobs[sample.job].remove(sample)
 

@@ -62,6 +62,8 @@ class Generation(TokenSequence):
         job = self.job
         rows = rows[: len(job.prompt) - position]
         if job.reader:
+            if not np.isfinite(rows.max()):
+                raise self._not_finite()
             job.reader.read(position, rows)
         if job.prompt_logprobs is not None:
             following = job.prompt[position + 1 : position + 1 + len(rows)]
@@ -192,4 +194,4 @@ class Generation(TokenSequence):
 
     def _not_finite(self) -> NumericError:
         source = "the model or logits_function" if self.job.logits_function else "the model"
-        return NumericError(f"{source} gave NaN or infinite logits after {self.n_computed} tokens")
+        return NumericError(f"{source} gave NaN or infinity after {self.n_computed} tokens")

@@ -125,6 +125,12 @@ class KVCache:
         self._attached.remove(sequence.id)
         sequence.n_computed = sequence.room = 0
 
+    def withdraw(self, sequence: TokenSequence) -> None:
+        """Let nobody reuse any of its prefixes."""
+        for pool in self.pools:
+            for key in sequence.keys:
+                pool.withdraw(key)
+
     def detach_all(self) -> None:
         """Forget every sequence but keep the cached prefixes. It is sound wherever other calls were interrupted."""
         for pool in self.pools:

@@ -61,6 +61,14 @@ class PagePool:
         if self.cached.setdefault(key, page) == page:
             self._keys[page] = key
 
+    def withdraw(self, key: Hashable) -> None:
+        """Stop offering a prefix, if it is on offer."""
+        if (page := self.cached.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self._idle:
+                del self._idle[page]
+                heapq.heappush(self._blank, page)
+
     def release(self, page: int) -> None:
         self._holders[page] -= 1
         if not self._holders[page]:
