@@ -12,6 +12,7 @@ import argparse
 import os
 import sys
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from multiprocessing import get_context
@@ -19,6 +20,8 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 from unittest.mock import patch
+
+import psutil
 
 from benchmarks import models
 from pronk.api.placement import GPU_BACK_ENDS, gpus
@@ -182,7 +185,10 @@ class Parts:
         process = get_context("spawn").Process(target=_answer, args=(answers, work, arguments))
         process.start()
         process.join(self._limit_seconds)
-        process.kill()
+        if process.is_alive():
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
         process.join()
         if not answers.empty():
             return answers.get()

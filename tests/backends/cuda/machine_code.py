@@ -20,7 +20,8 @@ class MachineCode:
 def read(cubin):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path]
+        text = subprocess.run(command, capture_output=True, check=True, text=True).stdout
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([\w.]+)(.*);", text)
     names = {int(at, 16): name for at, name, _ in lines}
     jumps = [(int(rest.split("0x")[-1], 16), int(at, 16)) for at, name, rest in lines if name.startswith("BRA")]

@@ -68,16 +68,18 @@ def _many_rows(kernel: Product, n_rows: int, input_bytes: int, chip: Chip) -> Bl
         rows, warps = 32 // sides, 8 if tokens == SMALLEST_DOT and chip.shared_bytes > _ROOM_FOR_TWO else 4
         shares, columns = warps, 64 * warps if quantized else 256
     else:
-        shapes = [(tokens, 128), (tokens, 64), (64, 64), (64, 32)][2 * (input_bytes == 4) :]
+        widest = 128 if chip.capability == 90 else 128 // sides  # elsewhere the operands take registers too
+        shapes = [(tokens, widest), (tokens, 64), (64, 64), (64, 32)][2 * (input_bytes == 4) :]
         tokens, rows = next((each for each in shapes if n_programs(*each) >= 0.9 * chip.n_multiprocessors), shapes[-1])
         shares, warps = 1, 8 if tokens == 128 else 4
-        columns = max(64, 32 * warps * STRIP // rows)  # a strip for each thread
+        columns = max(64, 32 * warps * STRIP // rows) if quantized or rows == 32 else 64  # a strip for each thread
 
     stage_bytes = columns * (tokens * input_bytes + sum(rows * _staged_bits(form) // 8 for form in formats))
-    room = chip.shared_bytes
-    if n_programs(tokens, rows) > chip.n_multiprocessors and tokens * rows * sides <= 128 * 128:
-        room = min(room, _ROOM_FOR_TWO)
-    room -= quantized * 2 * sides * rows * columns  # the decoded weights
+    decoded_bytes = quantized * 2 * sides * rows * columns
+    room = chip.shared_bytes - decoded_bytes
+    could_pair = n_programs(tokens, rows) > chip.n_multiprocessors and tokens * rows * sides <= 128 * 128
+    if could_pair and decoded_bytes + 3 * stage_bytes <= _ROOM_FOR_TWO:
+        room = min(room, _ROOM_FOR_TWO - decoded_bytes)
     return Blocks(tokens, rows, columns, warps, max(2, min(6 if tokens == 64 else 4, room // stage_bytes)), shares)
 
 

@@ -168,8 +168,9 @@ def _attend(kernel: k.Attend, launch: Launch, chip: Chip) -> Call:
     if exact or (heads.size > 128 and kernel.kv_type is KvType.Q8):
         queries = SMALLEST_DOT
     queries = min(queries, max(SMALLEST_DOT, power_of_two(n_queries)))
-    if heads.size > 128 and (exact or (queries > SMALLEST_DOT and chip.capability != 90)):
-        keys = SMALLEST_DOT
+    without_wgmma = chip.capability != 90 and queries > SMALLEST_DOT and kernel.kv_type is KvType.F16
+    if (heads.size > 128 and exact) or (heads.size > 64 and without_wgmma):
+        keys //= 2
     parts = ceil_div(n_queries, queries)
     # There may be a task for every row, but a prompt has few, and a program with none still takes its turn.
     enough = ceil_div(4 * chip.n_multiprocessors, parts * heads.n_kv_heads * launch.n_splits)
