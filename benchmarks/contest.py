@@ -6,10 +6,11 @@ from benchmarks.models import model_file
 from benchmarks.race import Race, each_attention, timed
 from benchmarks.rig import RAW, SAMPLING
 from pronk.backends.common.settings import Settings
+from pronk.jit import current_isa
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.parts import Linear, find
 from pronk.model.runner import PAGE_SIZE
-from pronk.quant.formats import FloatFormat
+from pronk.quant.formats import BF16, FloatFormat
 
 
 class Contest:
@@ -96,7 +97,9 @@ class Contest:
             n_bytes += self._n_sequences * group.page_bytes / PAGE_SIZE * min(position, group.window or position)
         all_heads = [layer.attention.heads for layer in decoder.layers]
         n_scored = sum(heads.n_heads * heads.size * min(position, heads.window or position) for heads in all_heads)
-        kind = "float" if isinstance(decoder.layers[0].attention.out.weight.format, FloatFormat) else "int8"
+        form = decoder.layers[0].attention.out.weight.format
+        halves = "int16" if current_isa().multiplies_halves else "float"
+        kind = halves if form is BF16 else "float" if isinstance(form, FloatFormat) else "int8"
         self.bandwidths.append(limits.bandwidth())
-        arithmetic = 2 * n_products / limits.peak(kind) + 4 * n_tokens * n_scored / limits.peak("int8")
+        arithmetic = 2 * n_products / limits.peak(kind) + 4 * n_tokens * n_scored / limits.peak(halves)
         return max(n_bytes / self.bandwidths[-1], arithmetic)

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.race import timed
 from pronk.backends.common.memory import reserve
-from pronk.backends.cpu.kernels.primitives import dot_pairs, dot_quads
+from pronk.backends.cpu.kernels.primitives import add_halves, dot_pairs, dot_quads
 from pronk.jit import (
     Call,
     Plan,
@@ -52,6 +52,8 @@ def _multiply(kind):
             for total in sums:
                 if kind == "float":
                     total.v = fma(operand.view(f32), operand.view(f32), total.v.view(f32)).view(i32)
+                elif kind == "int16":
+                    total.v = add_halves(operand, pin(operand), total.v)
                 elif isa.dot in ("pairs", "plain"):
                     total.v = (total.v.view(i16) + dot_pairs(operand, pin(operand))).view(i32)
                 else:
@@ -72,8 +74,8 @@ class Limits:
         return self._data.nbytes / self._seconds(Call(_read_megabyte(), [self._data], 512))
 
     def peak(self, kind):
-        """Operations a second in "float" or "int8", counting a multiply and an add as two."""
-        n_items, each = 64 * self._team.threads, 2 * current_isa().lanes * (1 if kind == "float" else 4)
+        """Operations a second in "float", "int16" or "int8", counting a multiply and an add as two."""
+        n_items, each = 64 * self._team.threads, 2 * current_isa().lanes * {"float": 1, "int16": 2, "int8": 4}[kind]
         return n_items * _TURNS * _SUMS * each / self._seconds(Call(_multiply(kind), [self._data], n_items))
 
     def _seconds(self, call):
@@ -83,7 +85,7 @@ class Limits:
 
 def describe_machine(threads=None):
     limits = Limits(threads)
-    peaks = f"{limits.peak('int8') / 1e9:.0f} int8 GOP/s, {limits.peak('float') / 1e9:.0f} GFLOP/s"
+    peaks = ", ".join(f"{limits.peak(kind) / 1e9:.0f} {kind} GOP/s" for kind in ("int8", "int16", "float"))
     return f"{current_isa().name}, {limits._team.threads} threads, {peaks}, {limits.bandwidth() / 1e9:.0f} GB/s read"
 
 
