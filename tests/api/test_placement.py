@@ -23,7 +23,7 @@ def placed(**options):
 
 def pretend(monkeypatch, memory_bytes, is_software=False, shares_memory=False, probed_bytes=1 << 40):
     card = DeviceInfo("webgpu", 0, "card", is_software, memory_bytes, (), shares_memory)
-    monkeypatch.setattr(placement, "fault_of", lambda gpu: "")
+    monkeypatch.setattr("pronk.api.gpu_trial.fault_of", lambda index: "")
     monkeypatch.setattr(placement, "_probe", lambda gpu, wanted_bytes: min(wanted_bytes, probed_bytes))
     monkeypatch.setattr(placement, "find_spec", bool)
     monkeypatch.setattr(placement, "_may_have_gpu", lambda: True)

@@ -59,6 +59,7 @@ def _with_cache_in(n_bytes: int, decoder: Decoder, settings: Settings, stages: l
 def check_calibration(decoder: Decoder, options: LoadOptions) -> None:
     """It runs before the weights are loaded, and holds one layer in float32 and the states of a few texts."""
     if (limit := memory_limit_of(options)) and options.get("calibration"):
+        from pronk.backends.cpu.streaming import room_for_weights
         from pronk.backends.reference.importance import TEXTS_AT_ONCE
 
         layer, length = decoder.layers[0], min(512, decoder.context)
@@ -66,7 +67,8 @@ def check_calibration(decoder: Decoder, options: LoadOptions) -> None:
         scores, widest = layer.attention.heads.n_heads * length, max(map(max, shapes))
         activations = length * (TEXTS_AT_ONCE * decoder.width + 4 * scores + 8 * widest)
         n_floats = sum(n_rows * n_columns for n_rows, n_columns in shapes) + activations
-        _require(4 * n_floats, limit - resident_memory(), "calibration", ", or quantize once with pronk convert")
+        room = room_for_weights(limit, [], 0, decoder.vocab_size)
+        _require(4 * n_floats, room, "calibration", ", or quantize once with pronk convert")
 
 
 def draft_settings(decoder: Decoder, settings: Settings, options: LoadOptions) -> Settings:

@@ -94,19 +94,14 @@ def automatic_device() -> Device:
     try:
         for gpu in gpus("webgpu") if find_spec("wgpu") and _may_have_gpu() else ():
             if not gpu.is_software:
-                if not (fault := fault_of(gpu)):
+                from pronk.api.gpu_trial import fault_of
+
+                if not (fault := fault_of(gpu.index)):
                     return Device("webgpu", gpu.index)
                 _notice(f"{fault}, so auto passes it over.")
     except DeviceError as error:  # as after a fork
         _notice(f"auto takes the CPU: {error}")
     return CPU
-
-
-def fault_of(gpu: "DeviceInfo") -> str:
-    """What a WebGPU adapter's trial found, if anything."""
-    from pronk.backends.webgpu import devices, trial
-
-    return trial.fault_of(devices.find_adapter(gpu.index))
 
 
 def _place_automatically(decoder: Decoder, settings: Settings) -> Placement:

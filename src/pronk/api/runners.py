@@ -77,8 +77,11 @@ def stage_runner(decoder: Decoder, settings: Settings, device: Device, progress:
                     raise OptionError("the reference back end cannot keep to a memory_limit", "memory_limit")
                 return ReferenceRunner(decoder, settings)
             case "webgpu":
+                from pronk.api.gpu_trial import fault_of
                 from pronk.backends.webgpu.runner import WebGpuRunner
 
+                if fault := fault_of(device.index):
+                    logging.getLogger("pronk").warning("%s, so do not trust its results.", fault)
                 return WebGpuRunner(decoder, settings, report, device.index)
             case "cuda":
                 from pronk.backends.cuda.runner import CudaRunner

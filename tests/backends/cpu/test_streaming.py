@@ -116,7 +116,8 @@ def test_a_later_adapter_takes_its_memory_from_the_weights(cache, monkeypatch):
 
 def test_calibration_and_a_draft_keep_to_the_limit(tmp_path, monkeypatch):
     path = tiny_model("smollm3", max_position_embeddings=1 << 20).path
-    monkeypatch.setattr(budget, "resident_memory", lambda: 10**9 - 1000)
+    for module in (budget, streaming):
+        monkeypatch.setattr(module, "resident_memory", lambda: 10**9 - 1000)
     (text := tmp_path / "text").write_text("Once upon a time")
     for options, what in (({"quantize": "q8_0", "calibration": text}, "calibration"), ({"draft": path}, "draft model")):
         with pytest.raises(DeviceError, match=f"{what} needs [\\d.]+ MB, but the memory limit leaves 0.0"):

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import pronk
-from pronk.api import placement
+from pronk.api import gpu_trial, placement, runners
 from pronk.backends.common.gpu import device as shared
 from pronk.backends.common.gpu.runner import GpuRunner
 from pronk.backends.common.settings import Settings
 from pronk.backends.cpu.runner import CpuRunner
-from pronk.backends.webgpu import devices, process, trial
+from pronk.backends.webgpu import devices, process
 from pronk.backends.webgpu.device import WebGpuDevice
 from pronk.backends.webgpu.runner import WebGpuRunner
 from pronk.backends.webgpu.shaders import generate
@@ -29,7 +29,8 @@ from tests.backends.common.gpu.cases import ALL_CASES, SMALL, batch_of, product,
 from tests.backends.conformance import SETTINGS, agrees
 from tests.shared import data, require, smollm2
 
-_ALSO_SLOW = ("small heads", "quantized experts", "partial rope", "unnormalised experts with biases")
+# Software takes seven seconds over a model in each format, so one of each kind runs. All have a single product's test.
+_WORTH_THE_TIME = ("F16", "BF16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL", "long sequences")
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +53,8 @@ def on(adapter, free_bytes=None, max_buffer_bytes=None, **traits):
 
 @pytest.mark.parametrize("case", ALL_CASES)
 def test_case(adapter, case):
-    skip_if_slow(case, adapter.info.is_software, _ALSO_SLOW)
+    if case not in _WORTH_THE_TIME:
+        skip_if_slow(case, adapter.info.is_software)
     if case.startswith("product"):
         ALL_CASES[case](on(adapter, packed_dot=False))
     else:
@@ -190,8 +192,8 @@ def test_what_is_missing_is_named(monkeypatch):
 def test_auto_trusts_a_card_only_once_it_has_passed_its_trial(adapter, monkeypatch, caplog):
     card = replace(adapter, info=replace(adapter.info, is_software=False), identity="a sound driver")
     verdicts, fetch = {}, WebGpuDevice.fetch
-    monkeypatch.setattr(trial, "read_object", verdicts.get)
-    monkeypatch.setattr(trial, "write_object", verdicts.__setitem__)
+    monkeypatch.setattr(gpu_trial, "read_object", verdicts.get)
+    monkeypatch.setattr(gpu_trial, "write_object", verdicts.__setitem__)
     monkeypatch.setattr(placement, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(devices, "_enumerate", lambda: [card])
     assert str(placement.automatic_device()) == "webgpu:0"
@@ -201,7 +203,7 @@ def test_auto_trusts_a_card_only_once_it_has_passed_its_trial(adapter, monkeypat
     card = replace(card, identity="a faulty driver")
     assert str(placement.automatic_device()) == "cpu"
     assert "computed a trial model wrongly, so auto passes it over" in caplog.text
-    WebGpuRunner(SMALL.build(), SETTINGS)
+    runners.make_runner(SMALL.build(), SETTINGS, {"device": "webgpu"}, False)
     assert "do not trust its results" in caplog.text
 
 

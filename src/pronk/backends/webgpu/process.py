@@ -6,6 +6,7 @@ the next load starts afresh.
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 
 Call = tuple[Any, ...]  # the name of a method of `Driver`, then its arguments
 
+_LAST_WORDS = re.compile(r"panicked at [^\n]*\n(.+?)(?:\nnote: |\Z)|^([\w.]*Error: [^\n]+)", re.DOTALL | re.MULTILINE)
 _numbers = count()
 _processes: dict[int, "DriverProcess"] = {}
 _starting = threading.Lock()
@@ -85,10 +87,10 @@ class DriverProcess:
             replies.put(reply)
 
     def _last_words(self) -> str:
+        """A Rust panic or a Python exception. The rest of the log is drivers' chatter."""
         self._log.seek(0)
-        log = " ".join(self._log.read().decode(errors="replace").split())
-        _, panicked, panic = log.partition("panicked at ")
-        return f": {panic.partition(' note: ')[0][:300] if panicked else log[-300:]}" if log else ""
+        found = _LAST_WORDS.search(self._log.read().decode(errors="replace"))
+        return ": " + " ".join((found[1] or found[2]).split())[:300] if found else ""
 
 
 def driver_process(index: int) -> DriverProcess:

@@ -1,4 +1,4 @@
-"""Try an adapter on a small random model before trusting it. The verdict is kept until the driver or pronk changes."""
+"""Try a WebGPU adapter on a small model before trusting it. The verdict lasts until the driver or pronk changes."""
 
 from array import array
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ from threading import Timer
 
 import numpy as np
 
+from pronk.backends import webgpu
 from pronk.backends.common.gpu.runner import GpuRunner
 from pronk.backends.common.settings import KvType, Settings
 from pronk.backends.reference.forward import forward
 from pronk.backends.webgpu.device import WebGpuDevice
-from pronk.backends.webgpu.devices import Adapter
+from pronk.backends.webgpu.devices import find_adapter
 from pronk.errors import DeviceError, DeviceMemoryError
 from pronk.jit.cache import read_object, write_object
 from pronk.jit.compiler import source_digest
@@ -27,9 +28,11 @@ _TOLERANCE = 0.05  # inputs may be rounded to bytes
 _PATIENCE_SECONDS = 120
 
 
-def fault_of(adapter: Adapter) -> str:
-    """Why it should not be used, or nothing."""
-    sources = [source_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+def fault_of(index: int) -> str:
+    """Why it should not be used, or nothing. Software is never used unasked, and is too slow to try."""
+    if (adapter := find_adapter(index)).info.is_software:
+        return ""
+    sources = [source_digest(file) for file in (Path(__file__), *sorted(Path(webgpu.__file__).parent.rglob("*.py")))]
     key = repr((adapter.identity, adapter.traits, version("wgpu"), sources))
     if (verdict := read_object(key)) is not None:
         return verdict.decode()
