@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from pronk.model import rope
 from pronk.quant.tensor import Tensor
 
@@ -32,7 +30,8 @@ def corrected_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     fixed = {f"gemma3.{key.gguf}": metadata[name] for name, key in _OLLAMA_BASES.items() if name in metadata}
     if "gemma3.vision.block_count" in metadata:  # 4B and larger, which all stretch RoPE, though these files omit it
         fixed["gemma3.rope.scaling.factor"] = 8.0
-    if all(np.array_equal(metadata.get(f"llama.{key}"), value) for key, value in _MISTRAL_V01.items()):
+    numbers = {key.removeprefix("llama."): value for key, value in metadata.items() if isinstance(value, int | float)}
+    if all(numbers.get(key) == value for key, value in _MISTRAL_V01.items()):
         fixed["llama.attention.sliding_window"] = 4096
     fixed |= metadata
     if "gemma3.rope.global.freq_base" in metadata:  # the converter that wrote this key also wrote Gemma 2's cap
