@@ -1,3 +1,5 @@
+import errno
+import os
 from dataclasses import replace
 
 import gguf
@@ -9,6 +11,7 @@ from safetensors.numpy import load_file
 from pronk.backends.reference.forward import forward
 from pronk.cli import main
 from pronk.errors import ModelFileError, OptionError, UnsupportedError
+from pronk.model import export
 from pronk.model.checkpoint import open_checkpoint
 from pronk.model.export import write_gguf
 from pronk.model.parts import Linear, rewrite
@@ -124,3 +127,29 @@ def test_what_llama_cpp_ignores_is_reported(tmp_path):
     for name, expected in [("starcoder2", ["the sliding window of 24"]), ("llama_yarn", [])]:
         checkpoint = open_checkpoint(tiny_model(name).path)
         assert write_gguf(checkpoint, checkpoint.decoder, tmp_path / "m.gguf") == expected
+
+
+@pytest.mark.parametrize("name", ["gemma3", "stories"])
+def test_arrays_are_packed_as_the_gguf_package_packs_them(tmp_path, monkeypatch, name):
+    class ItemByItem(gguf.GGUFWriter):
+        def add_key_value(self, key, value, *types):
+            super().add_key_value(key, value.tolist() if isinstance(value, np.ndarray) else value, *types)
+
+    source = data("stories260K/stories260K.bin") if name == "stories" else tiny_model(name).path
+    ours = converted(source, tmp_path / "ours.gguf")
+    monkeypatch.setattr(export, "_Writer", ItemByItem)
+    assert ours.read_bytes() == converted(source, tmp_path / "theirs.gguf").read_bytes()
+
+
+def test_a_disk_error_that_is_reported_only_once_leaves_no_file(tmp_path, monkeypatch):
+    errors = [OSError(errno.EIO, "the disk failed")]
+
+    def fsync(_):
+        if errors:
+            raise errors.pop()
+
+    source = tiny_model("llama").path
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(ModelFileError, match="the disk failed"):
+        converted(source, tmp_path / "m.gguf")
+    assert not list(tmp_path.iterdir())

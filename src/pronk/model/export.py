@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -210,7 +212,7 @@ def _write(
     entries: Mapping[str, _Entry],
     progress: Progress | None,
 ) -> None:
-    writer = gguf.GGUFWriter(path, architecture.gguf_name)
+    writer = _Writer(path, architecture.gguf_name)
     for key, value in metadata.items():
         _add(writer, key, value)
     for name, entry in entries.items():
@@ -224,25 +226,43 @@ def _write(
         writer.close()
     # The package's own write_tensor_data wants each tensor whole.
     done, total = 0, sum(entry.n_bytes for entry in entries.values())
-    with path.open("ab") as file:
+    with path.open("ab") as file, ThreadPoolExecutor(1) as background:
+        syncing = background.submit(os.fsync, file)  # the disk works while the next rows are made
         for entry in entries.values():
             writer.write_padding(file, file.tell())
             for _, rows in (piece for part in entry.parts for piece in part.pieces()):
                 done += file.write(np.ascontiguousarray(rows).data)
+                if syncing.done() and not syncing.exception():
+                    syncing = background.submit(os.fsync, file)
                 if progress:
                     progress(done, total)
         writer.write_padding(file, file.tell())
         file.flush()
-        os.fsync(file.fileno())
+        os.fsync(file)
+        syncing.result()  # a failure is reported only once
+
+
+class _Writer(gguf.GGUFWriter):
+    """Packs an array at once. Item by item, a vocabulary takes longer than quantizing a small model does."""
+
+    def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, sub_type: Any = None) -> bytes:
+        if isinstance(val, np.ndarray):
+            items = val.tobytes()
+        elif sub_type is gguf.GGUFValueType.STRING:
+            items = b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, val)])
+        else:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        return struct.pack("<IIQ", vtype, sub_type, len(val)) + items
 
 
 def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     types = gguf.GGUFValueType
     if isinstance(value, np.ndarray):
-        writer.add_key_value(key, value.tolist(), types.ARRAY, types[value.dtype.name.upper()])
+        writer.add_key_value(key, value, types.ARRAY, types[value.dtype.name.upper()])
     elif isinstance(value, np.generic):
         writer.add_key_value(key, value.item(), types[value.dtype.name.upper()])
     elif isinstance(value, list):
-        writer.add_array(key, value)
+        if value:  # the package refuses an empty one
+            writer.add_key_value(key, value, types.ARRAY, types.STRING)
     else:
         writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
