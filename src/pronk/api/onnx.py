@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -22,6 +23,8 @@ from pronk.quant.formats import F16, F32, Q4_0, Q8_0
 
 if TYPE_CHECKING:
     from pronk.api.model import Model
+    from pronk.text.chat import ChatTemplate
+    from pronk.text.tokenizer import Tokenizer
 
 _HONOURED = ("revision", "tokenizer", "threads", "context", "template", "speculate", "memory_limit", "providers")
 _FORMATS = {"f32": F32, "f16": F16, "q8": Q8_0, "q4": Q4_0}
@@ -34,17 +37,16 @@ def is_onnx(source: str | Path, revision: str | None = None) -> bool:
 
 def load_onnx(source: str | Path, options: LoadOptions) -> Model:
     from pronk.api.model import Model
-    from pronk.text import load
-    from pronk.text.chat import ChatTemplate
 
     check_onnx_options(options)
     layout = find_layout(source, options.get("revision"))
     facts = read_facts(layout)
     other = options.get("tokenizer")
-    tokenizer = open_tokenizer(other) if other else load.from_folder(layout.home)
-    alpaca = "alpaca" if facts.has_llama_onnx_defaults and not tokenizer.chat_templates else None
-    template = ChatTemplate.resolve(tokenizer, options.get("template") or alpaca)
-    runner = make_onnx_runner(layout, facts, options)  # last, so that a mistake above need not wait for the weights
+    text = cache(lambda: _load_text(layout, facts, options))
+    if layout.is_split or other or options.get("template"):
+        text()  # first, so that a mistyped name need not wait for the weights, nor its peak memory add to a pool's
+    runner = make_onnx_runner(layout, facts, options, meanwhile=text)
+    tokenizer, template = text()
     vocab_size = runner.spec.vocab_size
     check_tokenizer(tokenizer, vocab_size, other or layout.home, own=not other)
     return Model(
@@ -60,7 +62,18 @@ def load_onnx(source: str | Path, options: LoadOptions) -> Model:
     )
 
 
-def make_onnx_runner(layout: Layout, facts: Facts, options: LoadOptions) -> Runner:
+def _load_text(layout: Layout, facts: Facts, options: LoadOptions) -> tuple[Tokenizer, ChatTemplate | None]:
+    from pronk.text import load
+    from pronk.text.chat import ChatTemplate
+
+    tokenizer = open_tokenizer(other) if (other := options.get("tokenizer")) else load.from_folder(layout.home)
+    alpaca = "alpaca" if facts.has_llama_onnx_defaults and not tokenizer.chat_templates else None
+    return tokenizer, ChatTemplate.resolve(tokenizer, options.get("template") or alpaca)
+
+
+def make_onnx_runner(
+    layout: Layout, facts: Facts, options: LoadOptions, meanwhile: Callable[[], object] = lambda: None
+) -> Runner:
     _require("onnx", "onnxruntime")
     from pronk.backends.onnx.session import Runtime, choose_providers
     from pronk.backends.onnx.split import SplitRunner
@@ -74,7 +87,7 @@ def make_onnx_runner(layout: Layout, facts: Facts, options: LoadOptions) -> Runn
     if memory_limit is not None:
         cause = "memory_limit needs an ONNX model that is split by layer; make one with `pronk convert --to onnx-split`"
         raise OptionError(cause, "memory_limit")
-    return WholeRunner(layout, facts, runtime, context)
+    return WholeRunner(layout, facts, runtime, context, meanwhile)
 
 
 def describe_onnx(source: str | Path, revision: str | None = None) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import onnx
@@ -242,3 +244,22 @@ def test_what_a_graph_declares_is_checked(copy_of, name, value, axis, number, ca
     onnx.save(model, path)
     with pytest.raises(ModelFileError, match=cause):
         pronk.load(path.parent, threads=1)
+
+
+def test_running_needs_only_the_schema_of_the_onnx_package_which_can_still_be_imported():
+    script = """if True:
+        import sys, pronk
+        pronk.load(sys.argv[1], threads=1).generate("Once", max_tokens=1)
+        pronk.load(sys.argv[2], threads=1, memory_limit="1GB").generate("Once", max_tokens=1)
+        assert "onnx" not in sys.modules
+        import onnx
+        onnx.checker.check_model(onnx.load(sys.argv[1] + "/model.onnx"))
+    """
+    subprocess.run([sys.executable, "-c", script, stories(), stories(split=True)], check=True)
+
+
+def test_a_missing_tokenizer_is_named(copy_of):
+    folder = copy_of(stories())
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelFileError, match=r"has no tokenizer\.json"):
+        pronk.load(folder, threads=1)

@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from pronk.backends.onnx.schema import proto
 from pronk.errors import ModelFileError
 
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9  # in onnx.proto
 _SMALL_BYTES = 1024  # shapes and scalars stay in the graph, whose shape inference needs them
 _MOST_INPUT_VALUES = 1 << 28  # over the axes whose size is fixed
 _TYPES: dict[int, Any] = {
-    **{onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.FLOAT16: np.float16},
-    **{onnx.TensorProto.UINT8: np.uint8, onnx.TensorProto.INT8: np.int8},
+    **{proto.TensorProto.FLOAT: np.float32, proto.TensorProto.FLOAT16: np.float16},
+    **{proto.TensorProto.UINT8: np.uint8, proto.TensorProto.INT8: np.int8},
 }
-_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+_INPUT_TYPES = _TYPES | {
+    proto.TensorProto.INT32: np.int32,
+    proto.TensorProto.INT64: np.int64,
+    proto.TensorProto.BOOL: np.bool_,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,12 @@ class Weight:
     @property
     def n_bytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def as_input(self, name: str) -> proto.ValueInfoProto:
+        """A size of 0 is left free."""
+        element = next(element for element, dtype in _TYPES.items() if dtype == self.dtype)
+        shape = {"dim": [{"dim_value": size} if size else {} for size in self.shape]}
+        return proto.ValueInfoProto(name=name, type={"tensor_type": {"elem_type": element, "shape": shape}})
 
     def read_into(self, out: NDArray[Any], axis: int = 0, start: int = 0) -> None:
         """Fill `out`, which has this shape but for `axis`, with the part that begins at `start` along that axis."""
@@ -53,7 +63,7 @@ class Weight:
 @dataclass(frozen=True)
 class Outline:
     path: Path
-    model: onnx.ModelProto  # lacks the initializers in `weights`
+    model: proto.ModelProto  # lacks the initializers in `weights`
     weights: dict[str, Weight]
 
     @property
@@ -65,13 +75,13 @@ class Outline:
         return {weight.path for weight in self.weights.values()}
 
     @property
-    def inputs(self) -> dict[str, onnx.ValueInfoProto]:
+    def inputs(self) -> dict[str, proto.ValueInfoProto]:
         """Old exporters list the initializers among the inputs."""
         constants = {tensor.name for tensor in self.model.graph.initializer} | self.weights.keys()
         return {value.name: value for value in self.model.graph.input if value.name not in constants}
 
     @property
-    def outputs(self) -> dict[str, onnx.ValueInfoProto]:
+    def outputs(self) -> dict[str, proto.ValueInfoProto]:
         return {value.name: value for value in self.model.graph.output}
 
     def expect(self, inputs: list[str], outputs: list[str]) -> None:
@@ -82,33 +92,34 @@ class Outline:
         if faults:
             raise ModelFileError(f"{self.path}: {faults[0]}; expected {_brief(inputs)} -> {_brief(outputs)}")
         for name in inputs:
-            if self.inputs[name].type.tensor_type.elem_type not in (*_TYPES, *_INDEX_TYPES):
+            if self.inputs[name].type.tensor_type.elem_type not in _INPUT_TYPES:
                 raise ModelFileError(f"{self.path}: input {name!r} should be an integer, float32 or float16 tensor")
             if prod(size or 1 for size in shape_of(self.inputs[name])) > _MOST_INPUT_VALUES:
                 raise ModelFileError(f"{self.path}: input {name!r} declares more than {_MOST_INPUT_VALUES:,} values")
 
 
-def attribute_of(node: onnx.NodeProto, name: str) -> int:
+def attribute_of(node: proto.NodeProto, name: str) -> int:
     """An integer attribute, or 0."""
     return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
 
 
-def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+def dtype_of(value: proto.ValueInfoProto) -> np.dtype[Any]:
+    """Of an input that `Outline.expect` has passed."""
+    return np.dtype(_INPUT_TYPES[value.type.tensor_type.elem_type])
 
 
-def shape_of(value: onnx.ValueInfoProto) -> list[int]:
+def shape_of(value: proto.ValueInfoProto) -> list[int]:
     """With 0 for a symbolic size."""
     return [max(0, dim.dim_value) for dim in value.type.tensor_type.shape.dim]
 
 
 def read_outline(path: Path) -> Outline:
-    model, weights = onnx.ModelProto(), {}
+    model, weights = proto.ModelProto(), {}
     try:
         with path.open("rb") as file:
             for graph_end in _merge_except(file, path.stat().st_size, model, GRAPH_FIELD):
                 for tensor_end in _merge_except(file, graph_end, model.graph, INITIALIZER_FIELD):
-                    tensor = onnx.TensorProto()
+                    tensor = proto.TensorProto()
                     spans = [(file.tell(), end) for end in _merge_except(file, tensor_end, tensor, RAW_DATA_FIELD)]
                     if weight := _locate(path, tensor, spans):
                         weights[tensor.name] = weight
@@ -152,13 +163,13 @@ def _varint(file: BinaryIO) -> int:
     raise DecodeError
 
 
-def _locate(path: Path, tensor: onnx.TensorProto, spans: list[tuple[int, int]]) -> Weight | None:
+def _locate(path: Path, tensor: proto.TensorProto, spans: list[tuple[int, int]]) -> Weight | None:
     """None for a tensor that stays in the graph. External data must be there either way."""
     dtype = np.dtype(_TYPES.get(tensor.data_type, np.void))
     if min(tensor.dims, default=0) < 0:
         raise DecodeError
     n_bytes = prod(tensor.dims) * dtype.itemsize
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+    if tensor.data_location != proto.TensorProto.EXTERNAL:
         if spans and n_bytes >= _SMALL_BYTES and n_bytes == spans[0][1] - spans[0][0]:
             return Weight(path, spans[0][0], dtype, tuple(tensor.dims))
         return None

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
 from pronk.backends.common.memory import reserve
 from pronk.backends.onnx.outline import Outline, Weight, attribute_of
+from pronk.backends.onnx.schema import proto
 from pronk.backends.onnx.session import Runtime, blaming
 from pronk.errors import DeviceError
 
@@ -49,12 +49,9 @@ class Graph:
         self.outline, self.n_bytes = outline, outline.n_bytes
         self.buffer_bytes = sum(_aligned(weight.n_bytes) for weight in outline.weights.values())
         self.kept_bytes, self.scratch_bytes = self.buffer_bytes, sum(_widened_bytes(outline))
-        model = onnx.ModelProto()
+        model = proto.ModelProto()
         model.CopyFrom(outline.model)
-        inputs = list(outline.inputs.values())
-        for name, weight in outline.weights.items():
-            element = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
-            inputs.append(onnx.helper.make_tensor_value_info(name, element, [size or None for size in weight.shape]))
+        inputs = [*outline.inputs.values(), *(weight.as_input(name) for name, weight in outline.weights.items())]
         del model.graph.input[:], model.graph.value_info[:]
         model.graph.input.extend(inputs)
         _share_an_arena()
@@ -203,7 +200,7 @@ def _carve(buffer: NDArray[np.uint8], weights: dict[str, Weight]) -> Arrays:
     return arrays
 
 
-def _uses(outline: Outline) -> Iterator[onnx.NodeProto]:
+def _uses(outline: Outline) -> Iterator[proto.NodeProto]:
     return (node for node in outline.model.graph.node if outline.weights.keys() & set(node.input))
 
 
@@ -240,7 +237,7 @@ def _slice_of(head: Outline, axes: dict[str, int]) -> Outline:
     vocab_size = _extent(head, axes)
     n_slices = -(-max(prod(weight.shape) for weight in head.weights.values()) // _SLICE_VALUES)
     step = -(-vocab_size // n_slices)
-    model = onnx.ModelProto()
+    model = proto.ModelProto()
     model.CopyFrom(head.model)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     for attribute in (attribute for node in model.graph.node for attribute in node.attribute):

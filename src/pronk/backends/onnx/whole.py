@@ -1,5 +1,7 @@
 """Run a model that is one graph, as Optimum, onnxruntime-genai and pronk export it. Its cache stays in the runtime."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -83,10 +85,16 @@ def _longrope_threshold(graph: Outline) -> int | None:
 
 
 class WholeRunner(GraphRunner):
-    def __init__(self, layout: Layout, facts: Facts, runtime: Runtime, context: int) -> None:
+    def __init__(
+        self, layout: Layout, facts: Facts, runtime: Runtime, context: int, meanwhile: Callable[[], object]
+    ) -> None:
+        """`meanwhile` is called while ONNX Runtime opens the graphs, which leaves Python free."""
         self._interface = interface = Interface(layout, facts)
         self._paths, self._device, self._shares_buffer = layout.graphs, runtime.device, facts.shares_buffer
-        self._sessions = [runtime.open(path, runtime.options()) for path in layout.graphs]
+        with ThreadPoolExecutor(1) as pool:
+            sessions = pool.map(lambda path: runtime.open(path, runtime.options()), layout.graphs)
+            meanwhile()
+            self._sessions = list(sessions)
         self._small_inputs = [
             [(name, interface.roles[name], dtype_of(value)) for name, value in inputs if name in interface.roles]
             for inputs in (outline.inputs.items() for outline in interface.outlines)
