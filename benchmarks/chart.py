@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-SHOWN = ("135m-bf16", "135m-q8_0", "1b-q8_0", "1b-q4_k_m", "1b-q4_0", "7b-q4_k_m")
+SHOWN = ("135m-bf16", "135m-q8_0", "1b-q8_0", "1b-q4_k_m", "1b-q4_0", "7b-q4_0")
 OURS, THEIRS = "#2563eb", "#9ca3af"
 
 
