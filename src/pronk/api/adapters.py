@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _MAX_WEIGHT = 1e6
 _NAMES_SHOWN = 8
-_MEMORY_SHARE = 1 / 8  # of the memory limit, or of the machine; beyond it, idle adapters move to disk
+ADAPTERS_SHARE = 1 / 8  # of the memory limit, or of the machine; beyond it, idle adapters move to disk
 
 
 class Adapters(Mapping[str, str]):
@@ -99,7 +99,7 @@ def open_adapters(checkpoint: Checkpoint, decoder: Decoder, options: LoadOptions
     elif order is not None or freeze is not None:
         raise OptionError("xlora_order and xlora_freeze apply only with xlora", "xlora")
     else:
-        adapters = Adapters(partial(_read, checkpoint, decoder), int((memory_limit or total_memory()) * _MEMORY_SHARE))
+        adapters = Adapters(partial(_read, checkpoint, decoder), int((memory_limit or total_memory()) * ADAPTERS_SHARE))
     for name, each in (options.get("adapters") or {}).items():
         adapters.load(name, each)
     return adapters

@@ -7,7 +7,9 @@ from pathlib import Path
 from threading import Lock
 from weakref import WeakSet
 
+from pronk.api.adapters import ADAPTERS_SHARE
 from pronk.api.options import LoadOptions, WeightOptions
+from pronk.api.quantizing import CALIBRATION_LENGTH
 from pronk.backends.common.chain import ChainRunner
 from pronk.backends.common.memory import available_memory, parse_size, resident_memory, total_memory
 from pronk.backends.common.settings import Settings, position_bytes, weight_bytes
@@ -62,7 +64,7 @@ def check_calibration(decoder: Decoder, options: LoadOptions) -> None:
         from pronk.backends.cpu.streaming import room_for_weights
         from pronk.backends.reference.importance import TEXTS_AT_ONCE
 
-        layer, length = decoder.layers[0], min(512, decoder.context)
+        layer, length = decoder.layers[0], min(CALIBRATION_LENGTH, decoder.context)
         shapes = [linear.weight.shape for linear in find(layer, Linear)]
         scores, widest = layer.attention.heads.n_heads * length, max(map(max, shapes))
         activations = length * (TEXTS_AT_ONCE * decoder.width + 4 * scores + 8 * widest)
@@ -101,7 +103,8 @@ def within_limit(read: AdapterReader, runner: Runner, settings: Settings) -> Ada
     stages = runner.stages if isinstance(runner, ChainRunner) else [runner]
     if not (on_cpu := next((stage for stage in stages if isinstance(stage, CpuRunner)), None)):
         return read
-    alive, one_at_a_time, n_read, most_stored = WeakSet[Adapter](), Lock(), 0, settings.memory_limit // 8
+    alive, one_at_a_time, n_read = WeakSet[Adapter](), Lock(), 0
+    most_stored = int(settings.memory_limit * ADAPTERS_SHARE)
 
     def read_within(source: str | Path) -> Adapter:
         nonlocal n_read

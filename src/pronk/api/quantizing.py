@@ -11,7 +11,7 @@ from pronk.model.parts import Decoder, Linear
 from pronk.model.quantize import Choice, Importance, choose_formats, load_importance, quantize
 from pronk.model.topology import Topology, read_topology
 
-_CALIBRATION_LENGTH = 512
+CALIBRATION_LENGTH = 512
 _MOST_CALIBRATION_TOKENS = 1 << 16
 
 
@@ -51,7 +51,7 @@ def _calibrate(decoder: Decoder, checkpoint: Checkpoint, path: str | Path, progr
 
     from pronk.backends.reference.importance import measure_importance
 
-    tokenizer, length = checkpoint.load_tokenizer(), min(_CALIBRATION_LENGTH, decoder.context)
+    tokenizer, length = checkpoint.load_tokenizer(), min(CALIBRATION_LENGTH, decoder.context)
     tokens = tokenizer.encode(read_text(path), special=False)
     if not tokens:
         raise OptionError(f"{path}: there is no text to calibrate on", "calibration")

@@ -26,9 +26,8 @@ FLOAT_COLUMNS = 8
 
 FIXED16 = FloatFormat("FIXED16", -1, block=2, block_bytes=4)  # what bfloat16 becomes where integers are faster
 FIXED_COLUMNS = 256
-LONGEST = (
-    32700.0  # integers of this Euclidean length fit 16 bits after rounding, and two such have a 32-bit dot product
-)
+# Integers of this Euclidean length fit 16 bits after rounding, and two such have a 32-bit dot product.
+LONGEST = 32700.0
 
 
 class Part(NamedTuple):

@@ -68,8 +68,7 @@ def _first_fault(error: ValidationError, body: Json) -> OptionError:
     fault = max(error.errors(include_url=False, include_input=False), key=lambda each: len(path_of(each)))
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path_of(fault))[1:]
     cause = "this field is not supported" if fault["type"] == "extra_forbidden" else fault["msg"][:300]
-    message = f"{field or 'the body'}: {cause[0].lower()}{cause[1:]}"  # both parts can quote the request
-    return OptionError(message.replace("\n", "\\n"), field or None)
+    return OptionError(f"{field or 'the body'}: {cause[0].lower()}{cause[1:]}", field or None)
 
 
 class Body(Part):

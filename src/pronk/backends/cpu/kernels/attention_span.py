@@ -14,7 +14,7 @@ from pronk.backends.cpu.kernels.outer_product import add_outer_product, sum_regi
 from pronk.backends.cpu.kernels.pages import HeadPages
 from pronk.backends.cpu.kernels.primitives import add_halves
 from pronk.backends.cpu.kernels.schedule import SPAN
-from pronk.jit import (  # fmt: skip
+from pronk.jit import (
     Ptr,
     Val,
     Var,

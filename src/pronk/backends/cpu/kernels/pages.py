@@ -11,7 +11,7 @@ from pronk.backends.common.settings import KvType
 from pronk.backends.common.tiles import LONGEST
 from pronk.backends.cpu.kernels.fixed_point import inverse_length, inverse_peak
 from pronk.backends.cpu.kernels.schedule import CHUNK, N_TOKENS, POSITION, ROW_WORDS, SPAN, START
-from pronk.jit import (  # fmt: skip
+from pronk.jit import (
     Body,
     Ptr,
     Type,
